@@ -1,0 +1,30 @@
+"""Gauges, their discovery, and the optimizers that respect them. Needs torch alone."""
+
+from .adam import DDCAdam
+from .ddc import DDC
+from .discovery import find_gauges, verify_gauges
+from .errors import GaugeError, GaugeWarning
+from .frame import canonical_weights
+from .gauges import KINDS, Gauge, Gauges, Kind
+from .groups import param_groups
+from .muon import DDCMuon
+from .schedules import WarmupDecay
+from .shampoo import DDCShampoo
+
+__all__ = [
+    "DDC",
+    "KINDS",
+    "DDCAdam",
+    "DDCMuon",
+    "DDCShampoo",
+    "Gauge",
+    "GaugeError",
+    "GaugeWarning",
+    "Gauges",
+    "Kind",
+    "WarmupDecay",
+    "canonical_weights",
+    "find_gauges",
+    "param_groups",
+    "verify_gauges",
+]

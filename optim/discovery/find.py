@@ -1,0 +1,152 @@
+"""The public entry points: propose from the gradient, confirm by trial, resolve overlaps."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import GaugeError, GaugeWarning
+from ..gauges import Gauge, Gauges
+from ..layout import check_compatible
+from .gradient import Gradient
+from .probe import Probe
+from .rotations import rotation_candidates
+from .scales import scale_candidates, shift_candidates
+
+# Sizes of the stand-in weights, tried in turn: signals die in deep plain networks at the first,
+# and saturate in deep residual ones without norms.
+GAINS = (0.6, 1.4, 0.25)
+PATIENCE = 3  # like candidates that may fail in a row before the rest are given up
+
+
+def find_gauges(
+    model: nn.Module,
+    example_input: Any,
+    *,
+    logits: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> Gauges:
+    """The continuous symmetries of `model`, each confirmed numerically.
+
+    Costs one backward pass in float32 and, if every candidate holds, four forward passes in
+    `dtype`. The model, its gradients and the random state are left as they were.
+
+    Example:
+        >>> print(find_gauges(model, tokens[:2], logits=True))
+
+    Args:
+        model: Any module, also inside DDP or `torch.compile`.
+        example_input: One argument, a tuple of them, or a dict of keywords. A sample or two of
+            several tokens is enough, but it must exercise every layer.
+        logits: Your word that the output (or its entry `logits`) feeds a softmax cross-entropy
+            over its last axis. Without it there is no logit shift.
+        dtype: The precision of the confirmation. float32 halves its memory.
+    """
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise GaugeError("The model has no trainable parameters.")
+    probe, candidates = _propose(model, example_input, logits, dtype)
+    confirmed = _confirm(probe, candidates)
+
+    kept: list[Gauge] = []
+    moving: dict[Tensor, list[Gauge]] = defaultdict(list)
+    for gauge in confirmed:
+        if not any(gauge.clashes(g) for block in gauge.blocks for g in moving[block.parameter]):
+            kept.append(gauge)
+            for block in gauge.blocks:
+                moving[block.parameter].append(gauge)
+    position = {parameter: index for index, parameter in enumerate(probe.names)}
+    kept.sort(key=lambda gauge: position[gauge.blocks[0].parameter])
+    return Gauges(kept, probe.model)
+
+
+def verify_gauges(
+    model: nn.Module,
+    example_input: Any,
+    gauges: Iterable[Gauge],
+    *,
+    logits: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> Gauges:
+    """Return gauges stated by hand once each has passed the trial that `find_gauges` uses.
+
+    Raises:
+        GaugeError: If one changes the model's output, or two cannot be held together.
+    """
+    gauges = list(gauges)
+    probe, _ = _best_probe(model, example_input, logits, dtype)
+    for gauge in gauges:
+        if not all(b.parameter in probe.names and b.parameter.requires_grad for b in gauge.blocks):
+            raise GaugeError(f"{gauge} moves something that is not a trainable part of the model.")
+    check_compatible(gauges)
+    if gauges and not probe.preserved_by(gauges):
+        false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
+        names = ", ".join(probe.names[block.parameter] for block in false.blocks)
+        raise GaugeError(f"The {false.kind} gauge on {names} changes the model's output.")
+    return Gauges(gauges, probe.model)
+
+
+def _best_probe(
+    model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
+) -> tuple[Probe, Gradient]:
+    """The first probe under which every layer in use affects the output, or else the best."""
+    faint = {}
+    for gain in GAINS:
+        probe = Probe(model, inputs, logits, dtype, gain)
+        gradient = Gradient(probe)
+        if not gradient.faint:
+            return probe, gradient
+        faint[probe] = gradient.faint
+        del gradient
+    probe = min(faint, key=faint.__getitem__)
+    return probe, Gradient(probe)
+
+
+def _propose(
+    model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
+) -> tuple[Probe, list[Gauge]]:
+    """Candidates in order of preference: a rotation goes before the scalings that overlap it."""
+    probe, gradient = _best_probe(model, inputs, logits, dtype)
+    shifts = list(shift_candidates(gradient)) if logits and gradient.layers else []
+    others = [*rotation_candidates(gradient), *scale_candidates(gradient)]
+
+    # A layer that the example never exercised could read a gauge's channels unseen.
+    widths = {size for parameter in gradient.unreached for size in parameter.shape}
+    safe = [gauge for gauge in others if not any(b.channels in widths for b in gauge.blocks)]
+    if len(safe) < len(others):
+        names = ", ".join(probe.names[parameter] for parameter in gradient.unreached[:3])
+        warnings.warn(
+            f"The example input does not exercise {len(gradient.unreached)} of the model's "
+            f"matrices ({names}), so gauges that might involve them are left out. "
+            "A longer or larger example may reach them.",
+            GaugeWarning,
+            stacklevel=3,
+        )
+    return probe, shifts + safe
+
+
+def _confirm(probe: Probe, candidates: Sequence[Gauge]) -> list[Gauge]:
+    """The candidates that hold, in a number of trials that does not grow with depth."""
+    if not candidates or probe.preserved_by(candidates):
+        return list(candidates)
+    families: dict[tuple[str, ...], list[Gauge]] = defaultdict(list)
+    for gauge in candidates:
+        names = (re.sub(r"\d+(?=\.)", "", probe.names[b.parameter]) for b in gauge.blocks)
+        families[gauge.kind, *names].append(gauge)
+
+    true: set[Gauge] = set()
+    for family in families.values():
+        if len(family) > 1 and probe.preserved_by(family):
+            true.update(family)
+            continue
+        failures = 0
+        for gauge in family:
+            if failures < PATIENCE and probe.preserved_by([gauge]):
+                true.add(gauge)
+                failures = 0
+            else:
+                failures += 1
+    return [gauge for gauge in candidates if gauge in true]

@@ -1,0 +1,159 @@
+"""One backward pass, and the model's layers in the order in which it used them.
+
+A symmetry makes the gradient orthogonal to its orbit for any input and any loss, so the gradient
+of a random function of the output tests every candidate at once.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..gauges import Block, Cut
+from ..gauges.action import Member
+from ..isolation import Precision, isolated
+from .probe import Probe
+
+SILENT = 1e-6  # a layer whose effect is below this share of the largest one is out of reach
+
+# These take their weight as [in, out]. Hugging Face's Conv1D calls `addmm`.
+_TRANSPOSED = ("addmm", "mm", "matmul", "__matmul__", "embedding", "conv_transpose")
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A trainable weight and its bias: a matrix, a convolution kernel or a norm's gain."""
+
+    weight: Tensor
+    bias: Tensor | None
+    out_axis: int
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.weight.ndim > 1
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[self.out_axis]
+
+    def outputs(self, cut: Cut | None = None) -> list[Block]:
+        bias = [] if self.bias is None else [Block(self.bias, 0, cut)]
+        return [Block(self.weight, self.out_axis, cut), *bias]
+
+    def inputs(self) -> Block:
+        depthwise = self.weight.ndim > 2 and self.weight.shape[1] == 1
+        return Block(self.weight, 0 if depthwise else 1 - self.out_axis)
+
+
+class Gradient:
+    """The weights and gradients of one probing pass, in float32.
+
+    Attributes:
+        layers: The trainable layers that affect the output, in order of first use.
+        unreached: Matrices that the example input did not exercise.
+        faint: How many of those were used, but to no measurable effect.
+        classes: The size of the main output's last axis.
+    """
+
+    def __init__(self, probe: Probe) -> None:
+        with isolated(probe.model):
+            weights = {p: w.requires_grad_() for p, w in probe.draw(torch.float32)}
+            frozen = {p: p.detach() for p in probe.names if p not in weights}
+            with _Usage(weights | frozen) as usage:
+                outputs = probe.outputs(weights | frozen)
+            terms = [(x.nan_to_num(0, 0, 0) * torch.randn_like(x)).sum() for x in outputs]
+            total = torch.stack(terms).sum()
+            grads = [None] * len(weights)
+            if total.requires_grad:
+                grads = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+        self.classes = outputs[0].shape[-1] if outputs[0].ndim else 1
+        self._weights = {p: weight.detach() for p, weight in weights.items()}
+        self._grads = {
+            p: g.to_dense() for p, g in zip(weights, grads, strict=True) if g is not None
+        }
+        self._signatures: dict[tuple[Tensor, int], Tensor] = {}
+
+        effects = {p: self.effect(Block(p)) for p in self._grads}
+        self._floor = SILENT * max(effects.values(), default=0.0)
+        reached = {p for p, effect in effects.items() if effect > self._floor}
+        matrices = [p for p in probe.names if sum(size > 1 for size in p.shape) > 1]
+        self.unreached = [p for p in matrices if p not in (usage.ops if p in frozen else reached)]
+        self.faint = sum(p in self._grads for p in self.unreached)
+        self.layers = _layers(probe, {p: op for p, op in usage.ops.items() if p in reached})
+        self.layers = [
+            layer if layer.bias in self._grads else Layer(layer.weight, None, layer.out_axis)
+            for layer in self.layers
+        ]
+
+    def views(self, block: Block) -> tuple[Tensor, Tensor]:
+        """A block's weights and gradient, each as [channels, everything else]."""
+        weight, grad = (
+            block.view(source[block.parameter]) for source in (self._weights, self._grads)
+        )
+        axes = (block.axis, block.axis + 1) if block.cut else (block.axis,)
+        front = tuple(range(len(axes)))
+        return (
+            weight.movedim(axes, front).reshape(block.channels, -1),
+            grad.movedim(axes, front).reshape(block.channels, -1),
+        )
+
+    def effect(self, block: Block) -> float:
+        """How much the output depends on a block: the size of `W * grad`."""
+        weight, grad = self._weights[block.parameter], self._grads[block.parameter]
+        return float((block.view(weight) * block.view(grad)).norm().nan_to_num(0, 0))
+
+    def reaches(self, block: Block) -> bool:
+        return self.effect(block) > self._floor
+
+    def signature(self, blocks: Sequence[Block]) -> Tensor:
+        """`sum(W * grad)` per channel: the derivative with respect to that channel's log scale."""
+        parts = []
+        for block in blocks:
+            key = parameter, axis = block.parameter, block.axis
+            if key not in self._signatures:
+                products = self._weights[parameter] * self._grads[parameter]
+                self._signatures[key] = Member(0, axis).total(products[None])[0].cpu()
+            part = Block(parameter, 0, block.cut).view(self._signatures[key]).flatten()
+            parts.append(
+                part + block.offset * self._grads[parameter].cpu() if block.offset else part
+            )
+        return torch.stack(parts).sum(0)
+
+
+class _Usage(Precision):
+    """Records the first operation that computes something from each parameter."""
+
+    def __init__(self, stand_ins: Mapping[Tensor, Tensor]) -> None:
+        super().__init__(torch.float32)
+        self._owners = {stand_in: parameter for parameter, stand_in in stand_ins.items()}
+        self.ops: dict[Tensor, str] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            for position, leaf in enumerate(tree_leaves((args, kwargs))):
+                if isinstance(leaf, Tensor) and leaf in self._owners:
+                    name = getattr(func, "__name__", "") if position else ""
+                    self.ops.setdefault(self._owners[leaf], name)
+        return result
+
+
+def _layers(probe: Probe, ops: Mapping[Tensor, str]) -> list[Layer]:
+    by_name = {name: parameter for parameter, name in probe.names.items()}
+    layers = []
+    for weight, op in ops.items():
+        owner, dot, leaf = probe.names[weight].rpartition(".")
+        is_token = weight.ndim > 2 and weight.shape[:2].numel() == 1
+        if "bias" in leaf or leaf.startswith("b_") or weight.ndim == 0 or is_token:
+            continue
+        module = probe.model.get_submodule(owner)
+        transposed = isinstance(module, nn.Embedding) or op.startswith(_TRANSPOSED)
+        out_axis = int(weight.ndim > 1 and transposed and not isinstance(module, nn.Linear))
+        bias = by_name.get(owner + dot + leaf.replace("weight", "bias").replace("W_", "b_"))
+        if bias is weight or (bias is not None and bias.shape != (weight.shape[out_axis],)):
+            bias = None
+        layers.append(Layer(weight, bias, out_axis))
+    return layers

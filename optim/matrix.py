@@ -1,0 +1,59 @@
+"""What Muon and Shampoo share: a matrix rule for hidden weights, and Adam for the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+from torch import Tensor
+
+from .ddc import DDC, check_choice, check_range
+from .errors import GaugeError
+from .groups import ROLES
+from .moments import Coordinates, Settings, State, adam, buffer
+
+LrAdjustment = Literal["original", "match_rms_adamw"]
+
+
+class MatrixDDC(DDC, ABC):
+    """Routes parameters by their group's `role`. Matrix rules commute with rotations as they are."""
+
+    @abstractmethod
+    def whiten(
+        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
+    ) -> Tensor:
+        """`momentum`, [n, rows, columns], with its singular values brought near 1."""
+
+    def direction(
+        self,
+        grad: Tensor,
+        state: State,
+        settings: Settings,
+        step: int,
+        heads: Sequence[Coordinates],
+    ) -> Tensor:
+        if settings["role"] != "hidden":
+            return adam(grad, state, settings, step, heads).mul_(settings["adam_lr_factor"])
+        matrix = grad.flatten(2)  # a convolution is [out, in * kernel]
+        momentum = buffer(state, "momentum", matrix).lerp_(matrix, 1 - settings["momentum"])
+        if settings["nesterov"]:
+            momentum = matrix.lerp(momentum, settings["momentum"])
+        rows, columns = matrix.shape[1:]
+        if settings["adjust_lr_fn"] == "original":
+            factor = max(1, rows / columns) ** 0.5
+        else:
+            factor = 0.2 * max(rows, columns) ** 0.5
+        return (factor * self.whiten(momentum, matrix, state, settings, step)).reshape(grad.shape)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "role" not in param_group:
+            raise GaugeError(
+                f"{type(self).__name__} must tell hidden matrices from embeddings and heads. Pass "
+                f"param_groups(model), or give each parameter group a 'role' from {ROLES}."
+            )
+        super().add_param_group(param_group)
+        check_choice("role", param_group["role"], ROLES)
+        check_choice("adjust_lr_fn", param_group["adjust_lr_fn"], get_args(LrAdjustment))
+        check_range("momentum", param_group["momentum"], 0, 1)
+        check_range("adam_lr_factor", param_group["adam_lr_factor"], 0)
+        if param_group["role"] == "hidden" and any(p.ndim < 2 for p in param_group["params"]):
+            raise GaugeError("The role 'hidden' is for matrices; give vectors the role 'vector'.")

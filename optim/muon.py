@@ -1,0 +1,87 @@
+"""Muon, lifted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .ddc import check_range
+from .gauges import Gauge
+from .matrix import LrAdjustment, MatrixDDC
+from .moments import Settings, State
+
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients, as in torch.optim.Muon
+
+
+def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
+    """Push the singular values of [n, rows, columns] towards 1: `X <- (a + bG + cG^2) X`."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return newton_schulz(matrices.mT, steps).mT
+    a, b, c = QUINTIC
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class DDCMuon(MatrixDDC):
+    """Muon on hidden matrices and AdamW on the rest, both run in the frame of every gauge.
+
+    With `gauges=[]` the hidden matrices follow `torch.optim.Muon`, whose settings these are.
+
+    Example:
+        >>> optimizer = DDCMuon(param_groups(model), gauges, lr=1e-2, weight_decay=0.1)
+
+    Args:
+        params: Parameter groups with roles, from `param_groups`.
+        gauges: The symmetries to respect.
+        lr: Learning rate.
+        weight_decay: Decoupled weight decay.
+        momentum: Decay rate of the matrices' momentum.
+        nesterov: Whether to look ahead along the momentum.
+        ns_steps: Newton-Schulz iterations.
+        adjust_lr_fn: A matrix's step is multiplied by `sqrt(max(1, rows / columns))` under
+            `original`, and sized like an AdamW step under `match_rms_adamw`.
+        adam_lr_factor: Multiplies the steps of parameters that Adam handles.
+        betas: Adam's decay rates.
+        eps: Adam's epsilon.
+        **options: How gauges are treated; see `DDC`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        gauges: Sequence[Gauge] | None = None,
+        *,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+        adjust_lr_fn: LrAdjustment = "original",
+        adam_lr_factor: float = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        **options: Any,
+    ) -> None:
+        check_range("ns_steps", ns_steps, 1)
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "adam_lr_factor": adam_lr_factor,
+            "betas": betas,
+            "eps": eps,
+        }
+        super().__init__(params, gauges, defaults, **options)
+
+    def whiten(
+        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
+    ) -> Tensor:
+        return newton_schulz(momentum, settings["ns_steps"])

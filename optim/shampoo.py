@@ -1,0 +1,99 @@
+"""Shampoo, lifted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .ddc import check_range
+from .errors import GaugeError
+from .gauges import Gauge
+from .linalg import inverse_root
+from .matrix import LrAdjustment, MatrixDDC
+from .moments import Settings, State, buffer
+
+
+class DDCShampoo(MatrixDDC):
+    """Shampoo on hidden matrices and AdamW on the rest, both run in the frame of every gauge.
+
+    The direction is `L^(-1/4) M R^(-1/4)`, with M the momentum and L and R running means of
+    `G G^T` and `G^T G` (Gupta et al., arXiv 1802.09568). It is given the Frobenius norm of an
+    orthogonal matrix, so Muon's learning rates carry over. Grafting from Adam, or cutting a matrix
+    into blocks, would not commute with rotations.
+
+    Example:
+        >>> optimizer = DDCShampoo(param_groups(model), gauges, lr=1e-2, weight_decay=0.1)
+
+    Args:
+        params: Parameter groups with roles, from `param_groups`.
+        gauges: The symmetries to respect.
+        lr: Learning rate.
+        weight_decay: Decoupled weight decay.
+        momentum: Decay rate of the matrices' momentum.
+        nesterov: Whether to look ahead along the momentum.
+        shampoo_beta: Decay rate of L and R.
+        damping: Added to the eigenvalues of L and R, relative to their mean.
+        max_dim: A longer side is not preconditioned; the other then takes the power -1/2.
+        adjust_lr_fn: As in `DDCMuon`.
+        adam_lr_factor: Multiplies the steps of parameters that Adam handles.
+        betas: Adam's decay rates.
+        eps: Adam's epsilon.
+        **options: How gauges are treated; see `DDC`. `refresh_every` also paces the roots.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        gauges: Sequence[Gauge] | None = None,
+        *,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        shampoo_beta: float = 0.95,
+        damping: float = 1e-3,
+        max_dim: int = 2048,
+        adjust_lr_fn: LrAdjustment = "original",
+        adam_lr_factor: float = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        **options: Any,
+    ) -> None:
+        check_range("shampoo_beta", shampoo_beta, 0, 1)
+        if not damping > 0:
+            raise GaugeError(f"damping must be positive, not {damping}.")
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "shampoo_beta": shampoo_beta,
+            "damping": damping,
+            "max_dim": max_dim,
+            "adjust_lr_fn": adjust_lr_fn,
+            "adam_lr_factor": adam_lr_factor,
+            "betas": betas,
+            "eps": eps,
+        }
+        super().__init__(params, gauges, defaults, **options)
+
+    def whiten(
+        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
+    ) -> Tensor:
+        sides = {"left": grad, "right": grad.mT}
+        sides = {name: g for name, g in sides.items() if g.shape[1] <= settings["max_dim"]}
+        for name, g in sides.items():
+            outer = g @ g.mT
+            factor = buffer(state, f"{name}_factor", outer)
+            factor.lerp_(outer, 1 - settings["shampoo_beta"])
+            if f"{name}_root" not in state:
+                state[f"{name}_root"] = torch.diag_embed(torch.ones_like(outer[:, 0]))
+            root = state[f"{name}_root"]
+            if (step - 1) % self.options.refresh_every == 0:
+                fresh = inverse_root(factor, 2 * len(sides), settings["damping"])
+                root.copy_(root if fresh is None else fresh)
+            momentum = root @ momentum if name == "left" else momentum @ root
+        norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+        return momentum * (min(grad.shape[1:]) ** 0.5 / norm)
