@@ -1,0 +1,8 @@
+"""The tasks."""
+
+from .errors import DataError
+from .modular import ModularTable
+from .operations import Operation
+from .stream import StreamDataModule, TensorDataModule
+
+__all__ = ["DataError", "ModularTable", "Operation", "StreamDataModule", "TensorDataModule"]

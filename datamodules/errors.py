@@ -1,0 +1,5 @@
+"""What this package raises."""
+
+
+class DataError(ValueError):
+    """A data setting or a file that cannot be used."""

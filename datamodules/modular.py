@@ -1,0 +1,66 @@
+"""The table of a binary operation, with a share of its entries held out."""
+
+import torch
+
+from .errors import DataError
+from .operations import OPERATIONS, Operation
+from .stream import TensorDataModule, seeded
+
+MAX_MODULUS = 4096  # the table then takes 0.5 GB
+
+
+class ModularTable(TensorDataModule):
+    """Tokens `[a, b, =]` and the answer. A residue is its own token, and `=` is the modulus.
+
+    Args:
+        modulus: From 2 to 4,096. The operations on S5 have 120 elements and do not use it.
+        operation: A name such as `add` or `mul`, or an `Operation` of your own.
+        train_fraction: The share of pairs to train on; the rest are held out.
+        batch_size: Pairs in a step, over all devices. None is the full batch.
+        split_seed: Decides which pairs are held out, whatever the run's seed.
+    """
+
+    context = 3
+
+    def __init__(
+        self,
+        modulus: int = 113,
+        operation: Operation | str = "mul",
+        train_fraction: float = 0.3,
+        batch_size: int | None = None,
+        split_seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size)
+        if isinstance(operation, str):
+            if operation not in OPERATIONS:
+                raise DataError(f"Unknown operation {operation!r}: try {', '.join(OPERATIONS)}.")
+            operation = OPERATIONS[operation]
+        if not 2 <= modulus <= MAX_MODULUS:
+            raise DataError(f"modulus must be from 2 to {MAX_MODULUS}, not {modulus}.")
+        if not 0 < train_fraction < 1:
+            raise DataError(f"train_fraction must lie between 0 and 1, not {train_fraction}.")
+        if split_seed < 0:
+            raise DataError(f"split_seed must not be negative, but is {split_seed}.")
+
+        self.modulus = None if operation.order else modulus
+        self.group = operation.group
+        self.num_classes = operation.order or modulus
+        self.vocab_size = self.num_classes + 1
+
+        a, b = torch.cartesian_prod(*operation.operands(self.num_classes)).T
+        cut = int(train_fraction * len(a))
+        if not 0 < cut < len(a):
+            raise DataError(
+                f"train_fraction {train_fraction} of {len(a)} pairs (modulus {modulus}) leaves "
+                "a split empty."
+            )
+        answers = operation.answer(a, b, self.num_classes)
+        if answers.shape != a.shape or answers.dtype != torch.long:
+            raise DataError(f"{type(operation).__name__}.answer must give one int64 for each pair.")
+        tokens = torch.stack([a, b, torch.full_like(a, self.num_classes)], 1)
+        answers = answers % self.num_classes
+        order = torch.randperm(len(a), generator=seeded(split_seed))
+        self.tensors = {
+            "train": (tokens[order[:cut]], answers[order[:cut]]),
+            "val": (tokens[order[cut:]], answers[order[cut:]]),
+        }

@@ -1,0 +1,170 @@
+"""The base of every task: one endless stream of training batches, fixed by a seed and the step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from .errors import DataError
+
+Split = Literal["train", "val", "test"]
+Batch = tuple[Any, ...]  # the model's inputs come first
+
+
+def seeded(*keys: int) -> torch.Generator:
+    """A CPU generator that depends on all of `keys`, and on nothing else."""
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+
+
+class StreamDataModule(LightningDataModule, ABC):
+    """A task whose samples are addressed by number. Subclasses give `size` and `batch`.
+
+    There are no epochs: they cost more than the steps of a small task. Batch `t` is the next
+    `batch_size` samples of an endless run of shuffles, so a resumed run needs only its step. Ranks
+    divide each batch without padding, so their number changes no sample and no metric.
+
+    Args:
+        batch_size: Samples in a step, over all devices together. None takes the whole split.
+    """
+
+    eval_batch_size = 4096
+
+    def __init__(self, batch_size: int | None) -> None:
+        super().__init__()
+        if batch_size is not None and batch_size < 1:
+            raise DataError(f"batch_size must be positive or null, not {batch_size}.")
+        self.batch_size = batch_size
+        self.order_seed = torch.initial_seed()
+
+    @abstractmethod
+    def size(self, split: Split) -> int:
+        """The number of samples in a split."""
+
+    @abstractmethod
+    def batch(self, split: Split, indices: Tensor) -> Batch:
+        """Those samples of a split, on the device of `indices`."""
+
+    def train_batch(self, indices: Tensor, share: slice, step: int) -> Batch:
+        """This rank's `share` of a step's samples. Override it to draw more, using `step`."""
+        return self.batch("train", indices[share])
+
+    def split(self, split: Split) -> Batch:
+        """A whole split as one batch."""
+        return self.batch(split, torch.arange(self.size(split), device=self.device))
+
+    def probe_inputs(self, size: int) -> Any:
+        """The same `size` training inputs on every call and every rank, for measurements."""
+        indices = torch.randperm(self.size("train"), generator=seeded(0))[:size]
+        return self.batch("train", indices.to(self.device))[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def train_dataloader(self) -> "Batches":
+        if self.trainer:
+            self.order_seed = self.trainer.strategy.broadcast(self.order_seed)
+        total = self.size("train")
+        size = min(total, self.batch_size or total)
+        share = self._share(size, "a training batch")
+        return Batches(lambda: self._train_batches(total, size, share))
+
+    def val_dataloader(self) -> "Batches":
+        return self._eval_batches("val")
+
+    def test_dataloader(self) -> "Batches":
+        return self._eval_batches("test")
+
+    def predict_dataloader(self) -> "Batches":
+        return self._eval_batches("test")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"order_seed": self.order_seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.order_seed = state_dict["order_seed"]
+
+    def _train_batches(self, total: int, size: int, share: slice) -> Iterator[Batch]:
+        trainer = self.trainer
+        first = trainer.global_step * trainer.accumulate_grad_batches if trainer else 0
+        epoch, used = divmod(first * size, total)
+        shuffles = (self._shuffle(total, size, number) for number in count(epoch))
+        waiting = next(shuffles)[used:]
+        for step in count(first):
+            if len(waiting) < size:
+                waiting = torch.cat([waiting, next(shuffles)])
+            indices, waiting = waiting[:size], waiting[size:]
+            yield self.train_batch(indices, share, step)
+
+    def _shuffle(self, total: int, size: int, epoch: int) -> Tensor:
+        if size == total:
+            return torch.arange(total, device=self.device)
+        return torch.randperm(total, generator=seeded(self.order_seed, epoch)).to(self.device)
+
+    def _eval_batches(self, split: Split) -> "Sized":
+        total = self.size(split)
+        mine = torch.arange(total, device=self.device)[self._share(total, f"the {split} split")]
+        # Every rank takes the same number of batches, in case the model synchronises buffers.
+        chunks = mine.tensor_split(-(-(total // self._ranks[1]) // self.eval_batch_size))
+        return Sized(lambda: (self.batch(split, chunk) for chunk in chunks), len(chunks))
+
+    @property
+    def _ranks(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _share(self, size: int, what: str) -> slice:
+        rank, ranks = self._ranks
+        if size < ranks:
+            raise DataError(f"{ranks} devices cannot share {what} of {size} samples.")
+        return slice(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+class Batches:
+    """A loader that starts afresh at each `iter`."""
+
+    def __init__(self, start: Callable[[], Iterator[Batch]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._start()
+
+
+class Sized(Batches):
+    def __init__(self, start: Callable[[], Iterator[Batch]], length: int) -> None:
+        super().__init__(start)
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class TensorDataModule(StreamDataModule):
+    """A task small enough to be held on the device. Subclasses fill `self.tensors`.
+
+    Without a `test` entry the validation split serves as the test split too.
+    """
+
+    tensors: dict[Split, tuple[Tensor, ...]]
+
+    def size(self, split: Split) -> int:
+        return len(self._held(split)[0])
+
+    def batch(self, split: Split, indices: Tensor) -> Batch:
+        return tuple(tensor.index_select(0, indices) for tensor in self.on(indices.device, split))
+
+    def on(self, device: torch.device, split: Split) -> tuple[Tensor, ...]:
+        """A split's tensors, which move to `device` the first time and stay there."""
+        if self._held(split)[0].device != device:
+            with torch.inference_mode(False):
+                self.tensors = {
+                    s: tuple(t.to(device) for t in ts) for s, ts in self.tensors.items()
+                }
+        return self._held(split)
+
+    def _held(self, split: Split) -> tuple[Tensor, ...]:
+        return self.tensors.get(split, self.tensors["val"])

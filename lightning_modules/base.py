@@ -1,0 +1,189 @@
+"""What every model family shares: the optimizer's wiring, the loss's reduction, the metrics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import MeanMetric
+
+from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges, param_groups
+from .errors import ModelError
+from .hyperparameters import plain
+
+Scores = dict[str, Tensor]  # by name, one value for each sample that counts towards it
+
+
+class GaugedModule(LightningModule, ABC):
+    """A network trained with any optimizer, and with its gauges if that is a DDC one.
+
+    A subclass sets `self.network` and defines `example_input`. Unless it overrides `score`, it is
+    a classifier of batches `(inputs, targets)`.
+
+    Args:
+        optimizer: Builds the optimizer from parameter groups; `DDCAdam` if not given.
+        schedule: Builds a learning-rate schedule, which advances every step.
+        gauges: The kinds of gauge for a DDC optimizer to use. None of them is its plain base.
+        decay_vectors: Whether weight decay also reaches gains and biases.
+        loss_dtype: The precision of the softmax. In float32 it saturates once the training set is
+            memorised, which changes when grokking happens.
+    """
+
+    network: torch.nn.Module
+    likelihood: Literal["categorical", "gaussian"] = "categorical"  # of what `forward` returns
+
+    def __init__(
+        self,
+        optimizer: OptimizerCallable | None = None,
+        schedule: LRSchedulerCallable | None = None,
+        gauges: Sequence[Kind] = KINDS,
+        decay_vectors: bool = False,
+        loss_dtype: Literal["float32", "float64"] = "float32",
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self._optimizer, self._schedule = optimizer or DDCAdam, schedule
+        self._kinds, self._decay_vectors = gauges, decay_vectors
+        self._loss_dtype: torch.dtype = getattr(torch, loss_dtype)
+        self._means: dict[str, MeanMetric] = {}
+
+    @abstractmethod
+    def example_input(self) -> Any:
+        """A small input, on the module's device, from which to find the gauges."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.network(*inputs)
+
+    def score(self, batch: Any) -> Scores:
+        """Each sample's `loss`, and whatever else is to be averaged and logged."""
+        inputs, targets = batch
+        return self.classify(self(inputs), targets)
+
+    def train_score(self, batch: Any) -> Scores:
+        """`score`, where training needs less or other things than evaluation."""
+        return self.score(batch)
+
+    def classify(self, logits: Tensor, targets: Tensor) -> Scores:
+        wide = logits.to(torch.promote_types(logits.dtype, self._loss_dtype))
+        return {
+            "loss": F.cross_entropy(wide, targets, reduction="none"),
+            "accuracy": logits.argmax(-1) == targets,
+        }
+
+    def derive(self, stage: str, means: Mapping[str, float]) -> dict[str, float]:
+        """More values to log, by full tag, once an evaluation's `means` are known."""
+        return {}
+
+    @cached_property
+    def symmetries(self) -> Gauges:
+        """Every gauge that the network has, whichever of them the optimizer uses."""
+        logits = self.likelihood == "categorical"
+        return find_gauges(self.network, self.example_input(), logits=logits)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = self._optimizer(param_groups(self.network, decay_vectors=self._decay_vectors))
+        if isinstance(optimizer, DDC):
+            optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
+            if clip := self.trainer.gradient_clip_val:
+                if self.trainer.gradient_clip_algorithm == "value":
+                    raise ModelError("Clipping by value breaks every gauge; clip by norm.")
+                if optimizer.max_grad_norm not in (None, clip):
+                    raise ModelError("Set gradient_clip_val or max_grad_norm, not both.")
+                optimizer.max_grad_norm = clip
+        if self._schedule is None:
+            return optimizer
+        scheduler = self._schedule(optimizer)
+        if isinstance(scheduler, WarmupDecay) and scheduler.total_steps is None:
+            steps = self.trainer.max_steps
+            scheduler.total_steps = (
+                steps if steps > 0 else int(self.trainer.estimated_stepping_batches)
+            )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        if not isinstance(optimizer, DDC):  # those clip by themselves, in the frame
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        trainer, scores = self.trainer, self.train_score(batch)
+        step = trainer.global_step + 1
+        last = step == trainer.max_steps
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            # Lightning validates before it stops, so the last weights are always evaluated.
+            trainer.should_stop |= last
+            if last or step % trainer.log_every_n_steps == 0:
+                self._log_training(scores, step)
+        losses = scores["loss"]
+        if trainer.world_size == 1:
+            return losses.mean()
+        # DDP averages over ranks, which may hold different numbers of samples.
+        return losses.sum() / trainer.strategy.reduce(
+            losses.new_full((), losses.numel()), None, "mean"
+        )
+
+    def validation_step(self, batch: Any) -> None:
+        self._accumulate(self.score(batch))
+
+    def test_step(self, batch: Any) -> None:
+        self._accumulate(self.score(batch))
+
+    def predict_step(self, batch: Any) -> dict[str, Tensor]:
+        inputs, targets = batch
+        return {"inputs": inputs, "targets": targets, "predictions": self(inputs).argmax(-1)}
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        instantiator = {"_instantiator": "lightning.pytorch.cli.instantiate_module"}
+        checkpoint["hyper_parameters"] = plain(self.hparams) | instantiator
+
+    def _accumulate(self, scores: Scores) -> None:
+        for name, values in scores.items():
+            if name not in self._means:
+                mean = MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
+                self._means[name] = mean.to(self.device)
+            self._means[name].update(values.detach().double())
+
+    def _drain(self) -> dict[str, float]:
+        """The means, over all ranks, of what has been accumulated."""
+        means, self._means = self._means, {}
+        return {name: float(mean.compute()) for name, mean in means.items()}
+
+    @torch.no_grad()
+    def _log_training(self, scores: Scores, step: int) -> None:
+        self._accumulate(scores)
+        values = {f"train/{name}": mean for name, mean in self._drain().items()}
+        values["train/lr"] = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        values["weights/norm"] = float(torch.nn.utils.get_total_norm(self.network.parameters()))
+        # Not through `self.log`, which writes after a checkpoint of this step may have been saved.
+        self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in values.items()})
+        for logger in self.loggers:
+            logger.log_metrics(values, step)
+
+    def _log_evaluation(self, stage: str) -> None:
+        means = self._drain()
+        values = {f"{stage}/{name}": mean for name, mean in means.items()}
+        if not self.trainer.sanity_checking:
+            values |= self.derive(stage, means)
+        # Every rank has the same values already. Lightning takes `step` as the x axis.
+        values["step"] = float(self.global_step)
+        self.log_dict(values, sync_dist=True, reduce_fx="max")
