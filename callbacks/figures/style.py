@@ -1,0 +1,54 @@
+"""One look for every figure: a two-column page's width, and colours safe for colour blindness."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import matplotlib
+from matplotlib.figure import Figure
+
+P = ParamSpec("P")
+
+BLUE, ORANGE, GREEN, PURPLE, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#999999"
+WIDTH = 7.0  # inches
+
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.prop_cycle": matplotlib.cycler(color=[BLUE, ORANGE, GREEN, PURPLE, GREY]),  # pyright: ignore[reportPrivateImportUsage]
+    "lines.linewidth": 1.3,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "figure.dpi": 120,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+
+
+def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+    """Draw in this style without touching the caller's matplotlib settings."""
+
+    @wraps(draw)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Figure:
+        with matplotlib.rc_context(_STYLE):
+            return draw(*args, **kwargs)
+
+    return wrapper
+
+
+def panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figure, Any]:
+    """A figure and its [rows, columns] axes."""
+    figure = Figure(figsize=(WIDTH, height))
+    return figure, figure.subplots(rows, columns, squeeze=False, **sharing)
+
+
+def save(figure: Figure, stem: Path) -> None:
+    """Write `stem.png` and `stem.pdf`."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context(_STYLE):
+        figure.savefig(f"{stem}.png", dpi=200)
+        figure.set_layout_engine("none")  # solved once; it is half the cost of each further copy
+        figure.savefig(f"{stem}.pdf")

@@ -1,0 +1,1 @@
+"""The measurements, as functions of tensors and plain modules."""

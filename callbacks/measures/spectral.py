@@ -1,0 +1,121 @@
+"""How sparse an embedding, a layer of neurons or a table of logits is in a Fourier basis."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .cycles import Cycles
+
+KEY_FREQUENCY_FACTOR = 5  # times the median amplitude
+TUNED_SHARE = 0.85
+
+
+def amplitudes(embedding: Tensor, group: Cycles, used: Tensor | None = None) -> Tensor:
+    """The embedding's amplitude at each of `group.frequencies`, over its whole width.
+
+    Args:
+        embedding: One row a token.
+        group: The basis.
+        used: The tokens that the task has. Any other row was never trained and counts as the mean.
+    """
+    tokens = group.tokens.flatten()
+    rows = embedding.detach().double().cpu()[tokens]
+    if used is not None:
+        present = torch.isin(tokens, used.cpu())
+        rows[~present] = rows[present].mean(0)
+    return group.energies(rows).sum(1).sqrt()
+
+
+def gini(values: Tensor) -> float:
+    """0 for equal values, `1 - 1/n` for a single non-zero one."""
+    count = len(values)
+    ranks = torch.arange(1, count + 1)
+    return float(((2 * ranks - count - 1) * values.sort().values).sum() / (count * values.sum()))
+
+
+def participation_ratio(values: Tensor) -> float:
+    """The effective number of non-zero values: `sum(x^2)^2 / sum(x^4)`."""
+    return float(values.square().sum().square() / values.pow(4).sum())
+
+
+def key_frequencies(spectrum: Tensor, group: Cycles) -> Tensor:
+    """The frequencies whose amplitude is above five times the median."""
+    return group.frequencies[spectrum > KEY_FREQUENCY_FACTOR * spectrum.quantile(0.5)]
+
+
+class NeuronTuning:
+    """Each neuron's best frequency over the (a, b) grid, gathered a chunk of pairs at a time.
+
+    Frequency k owns the terms {constant, sin k, cos k} x {constant, sin k, cos k}. Those are
+    functions of a, b, a + b or a - b alone, so four one-dimensional transforms stand in for the
+    two-dimensional one, and the grid is never held in memory.
+    """
+
+    def __init__(self, group: Cycles) -> None:
+        self._group = group
+        self._counts = torch.zeros(4, len(group), dtype=torch.float64)
+        self._sums = self._squares = torch.zeros((), dtype=torch.float64)
+
+    def add(self, a: Tensor, b: Tensor, activations: Tensor) -> None:
+        """Take in tokens a and b, [pairs], and the neurons' activations, [pairs, neurons]."""
+        group = self._group
+        a, b = group.positions(a), group.positions(b)
+        if not (inside := (a >= 0) & (b >= 0)).all():
+            a, b, activations = a[inside], b[inside], activations[inside]
+        activations = activations.double()
+        classes = torch.stack([a, b, group.combine(a, b), group.combine(a, b, -1)])
+        sums = activations.new_zeros(4, len(group), activations.shape[1])
+        for total, counts, index in zip(sums, self._counts, classes, strict=True):
+            total.index_add_(0, index, activations)
+            counts += index.bincount(minlength=len(group)).cpu()
+        self._sums = self._sums + sums.cpu()
+        self._squares = self._squares + activations.square().sum(0).cpu()
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        """Each neuron's best frequency, and that frequency's share of its variance."""
+        group, pairs = self._group, self._counts[0].sum()
+        mean = self._sums[0].sum(0) / pairs
+        centred = self._sums - self._counts[..., None] * mean
+        by_a, by_b, by_sum, by_difference = (group.energies(part) for part in centred)
+        distinct = group.negatives[group.frequencies] != group.frequencies  # else a - b is a + b
+        energy = (by_a + by_b + by_sum + by_difference * distinct[:, None]) / len(group)
+        variance = self._squares - pairs * mean.square()
+        best, index = energy.max(0)
+        varies = variance > 1e-12 * self._squares
+        return group.frequencies[index], torch.where(varies, best / variance, 0)
+
+
+class KeyLogits:
+    """The part of a table's logits that is a key frequency of the answer, as in Nanda et al.
+
+    The terms in the sum of the (log) inputs are the mean logits over pairs with the same answer.
+    Call `add` on the whole table, then ask for the losses.
+    """
+
+    def __init__(self, group: Cycles, frequencies: Tensor) -> None:
+        self._group, self._frequencies = group, frequencies
+        self._counts = torch.zeros(len(group), 1)
+        self._sums = torch.zeros((), dtype=torch.float64)
+
+    def add(self, logits: Tensor, targets: Tensor) -> None:
+        answers = self._group.positions(targets)
+        logits, answers = logits[answers >= 0].double(), answers[answers >= 0]
+        sums = logits.new_zeros(len(self._group), logits.shape[1]).index_add_(0, answers, logits)
+        self._sums = self._sums + sums.cpu()
+        self._counts += answers.bincount(minlength=len(self._group)).cpu()[:, None]
+
+    def restricted_loss(self) -> float:
+        """The loss over the table with only the constant and the key terms kept."""
+        logits = self._key_terms() + self._sums.sum(0) / self._counts.sum()
+        losses = F.cross_entropy(logits, self._group.tokens.flatten(), reduction="none")
+        return float(losses @ self._counts[:, 0].double() / self._counts.sum())
+
+    def excluded_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each given pair with the key terms taken out."""
+        answers = self._group.positions(targets)
+        inside = answers >= 0
+        key_terms = self._key_terms().to(logits.device)[answers[inside]]
+        return F.cross_entropy(logits[inside] - key_terms, targets[inside], reduction="none")
+
+    def _key_terms(self) -> Tensor:
+        return self._group.keep(self._sums / self._counts.clamp_min(1), self._frequencies)

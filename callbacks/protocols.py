@@ -1,0 +1,83 @@
+"""What the callbacks ask of a module or a data module. Any class that has it will do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from ..optim import Gauge, find_gauges
+from .errors import MeasurementError
+from .measures.fisher import Likelihood
+
+P = TypeVar("P")
+
+
+@runtime_checkable
+class Probed(Protocol):
+    """Data with a fixed probe batch. Without it, a run's first batch serves."""
+
+    def probe_inputs(self, size: int) -> Any: ...
+
+
+class Indexed(Protocol):
+    """Data whose samples can be read by number, as `(inputs, targets)`."""
+
+    def size(self, split: str) -> int: ...
+    def batch(self, split: str, indices: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@runtime_checkable
+class Table(Indexed, Protocol):
+    """Pairs `[a, b, ...]` in a `train` and a `val` split; a residue's token is the residue."""
+
+    modulus: int | None
+    group: Literal["additive", "multiplicative"] | None
+
+
+@runtime_checkable
+class Embedded(Protocol):
+    """A module with one embedding for each token."""
+
+    def token_embeddings(self) -> Tensor: ...
+
+
+@runtime_checkable
+class Neurons(Embedded, Protocol):
+    """A module that also shows a layer of neurons, [batch, neurons], behind its logits."""
+
+    def logits_and_neurons(self, tokens: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def require(owner: object, protocol: type[P], callback: object) -> P:
+    """`owner`, or an error that says what `callback` needs of it."""
+    if not isinstance(owner, protocol):
+        raise MeasurementError(
+            f"{type(callback).__name__} cannot measure {type(owner).__name__}, which does not "
+            f"follow gaugelab.callbacks.protocols.{protocol.__name__}."
+        )
+    return owner
+
+
+def data_of(trainer: Trainer) -> object:
+    return getattr(trainer, "datamodule", None)
+
+
+def inputs_of(batch: Any) -> Any:
+    """What a module's `forward` takes: a dict batch as keywords, else the batch's first entry."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    return tuple(inputs) if isinstance(inputs, list) else inputs
+
+
+def likelihood_of(module: LightningModule) -> Likelihood:
+    """The module's `likelihood`. Without one, `forward` is taken to return logits."""
+    return getattr(module, "likelihood", "categorical")
+
+
+def symmetries_of(module: LightningModule, inputs: Any) -> Sequence[Gauge]:
+    """The module's `symmetries`, or else those found from `inputs`."""
+    if hasattr(type(module), "symmetries") or "symmetries" in vars(module):
+        return module.symmetries  # pyright: ignore[reportReturnType]
+    return find_gauges(module, inputs, logits=likelihood_of(module) == "categorical")

@@ -1,0 +1,122 @@
+"""Watch a Fourier circuit form."""
+
+from collections.abc import Iterator
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from . import figures
+from .measures.cycles import Cycles
+from .measures.spectral import (
+    TUNED_SHARE,
+    KeyLogits,
+    NeuronTuning,
+    amplitudes,
+    gini,
+    key_frequencies,
+    participation_ratio,
+)
+from .protocols import Neurons, Table, data_of, require
+from .scheduled import ScheduledCallback
+
+CHUNK = 4096  # pairs at a time
+SHOWN_NEURONS = 4
+
+
+class SpectralSparsity(ScheduledCallback):
+    """Logs how sparse the embedding is in the additive and the multiplicative Fourier basis.
+
+    Where the task is a group's law, it also logs the key frequencies, the share of tuned neurons
+    and the restricted and excluded loss, in that group's basis.
+
+    Args:
+        every: Fire at multiples of this step.
+        per_decade: Fire this many times for each factor of ten in the step.
+        figures_every: Draw figures at multiples of this step, besides at the end.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(pl_module, Neurons, self)
+        table = require(data_of(trainer), Table, self)
+        self._bases: dict[str, Cycles] = {}
+        if table.modulus is not None:
+            bases = {
+                "additive": Cycles.additive(table.modulus),
+                "multiplicative": Cycles.multiplicative(table.modulus),
+            }
+            self._bases = {name: group for name, group in bases.items() if len(group) > 1}
+        self._group = self._bases.get(table.group or "")
+        if self._group is None:
+            logged = "only the embedding's spectra" if self._bases else "nothing"
+            rank_zero_info(f"This table has no Fourier basis, so SpectralSparsity logs {logged}.")
+
+    def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
+        model, table = require(module, Neurons, self), require(data_of(trainer), Table, self)
+        used = torch.cat([x[:, :2].unique() for x, _ in _chunks(table, module.device)])
+        embedding = model.token_embeddings()
+        self._spectra = {name: amplitudes(embedding, g, used) for name, g in self._bases.items()}
+        values = {}
+        for name, spectrum in self._spectra.items():
+            values[f"spectrum/gini_{name}"] = gini(spectrum)
+            values[f"spectrum/participation_{name}"] = participation_ratio(spectrum)
+        if self._group is None or table.group is None:
+            return values
+
+        keys = key_frequencies(self._spectra[table.group], self._group)
+        tuning, key_logits = NeuronTuning(self._group), KeyLogits(self._group, keys)
+        for tokens, answers in _chunks(table, module.device):
+            logits, neurons = model.logits_and_neurons(tokens)
+            tuning.add(tokens[:, 0], tokens[:, 1], neurons)
+            key_logits.add(logits, answers)
+        excluded = [
+            key_logits.excluded_losses(model.logits_and_neurons(tokens)[0], answers)
+            for tokens, answers in _chunks(table, module.device, ("train",))
+        ]
+        self._frequencies, self._shares = tuning.result()
+        return values | {
+            "spectrum/key_frequencies": len(keys),
+            "spectrum/tuned_fraction": float((self._shares > TUNED_SHARE).double().mean()),
+            "spectrum/restricted_loss": key_logits.restricted_loss(),
+            "spectrum/excluded_loss": float(torch.cat(excluded).mean()),
+        }
+
+    def figures(self, trainer: Trainer, module: LightningModule) -> Iterator[tuple[str, Figure]]:
+        model, table = require(module, Neurons, self), require(data_of(trainer), Table, self)
+        if self._bases:
+            yield "spectrum", figures.spectra(self._spectra, self._bases)
+        if (group := self._group) is None:
+            return
+        label = "log " if table.group == "multiplicative" else ""
+        yield "singular_vectors", figures.singular_vectors(model.token_embeddings(), group, label)
+
+        shown = self._typical_neurons()
+        maps = torch.full((len(shown), len(group), len(group)), torch.nan)
+        for tokens, _ in _chunks(table, module.device):
+            a, b = group.positions(tokens[:, :2].cpu()).T
+            inside = (a >= 0) & (b >= 0)
+            neurons = model.logits_and_neurons(tokens)[1][:, shown].float().cpu()
+            maps[:, a[inside], b[inside]] = neurons[inside].T
+        titles = [f"neuron {n}: $k$ = {self._frequencies[n]}, {self._shares[n]:.0%}" for n in shown]
+        yield "neurons", figures.neuron_maps(maps, group, titles, label)
+
+    def _typical_neurons(self) -> list[int]:
+        """For each of the commonest frequencies, the neuron with the median tuning."""
+        frequencies, counts = self._frequencies.unique(return_counts=True)
+        shown = []
+        for frequency in (
+            frequencies[counts.topk(min(SHOWN_NEURONS, len(counts))).indices].sort().values
+        ):
+            (members,) = torch.where(self._frequencies == frequency)
+            shown.append(int(members[self._shares[members].median(0).indices]))
+        return shown
+
+
+def _chunks(
+    table: Table, device: torch.device, splits: tuple[str, ...] = ("train", "val")
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for split in splits:
+        for indices in torch.arange(table.size(split), device=device).split(CHUNK):
+            yield table.batch(split, indices)
