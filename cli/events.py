@@ -1,0 +1,42 @@
+"""The run's TensorBoard events: writing them into its folder, and reading them back."""
+
+from pathlib import Path
+
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import SessionLog
+
+Curves = dict[str, dict[int, float]]  # tag -> step -> value
+
+
+class RunLogger(TensorBoardLogger):
+    """Logs straight into the run's folder. Whatever was logged from `first_step` on is void."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        super().__init__(
+            folder,
+            name="",
+            version="",
+            default_hp_metric=False,
+            purge_step=first_step,
+            flush_secs=10,
+        )
+
+    def save(self) -> None:
+        """No `hparams.yaml`: `config.yaml` is the record."""
+
+
+def read_curves(folder: Path) -> Curves:
+    """Every scalar of a run, with one value a step however often the run was resumed."""
+    curves: Curves = {}
+    for path in sorted(folder.glob("events.out.tfevents.*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            if event.session_log.status == SessionLog.START:  # pyright: ignore[reportAttributeAccessIssue]
+                curves = {
+                    tag: {step: value for step, value in curve.items() if step < event.step}
+                    for tag, curve in curves.items()
+                }
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    curves.setdefault(value.tag, {})[event.step] = value.simple_value
+    return {tag: curve for tag, curve in curves.items() if curve}

@@ -1,0 +1,67 @@
+"""The entry point: quick commands without torch, and users' mistakes without a traceback."""
+
+import os
+import sys
+from argparse import ArgumentError
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from .. import configs
+
+USAGE = """\
+usage: gaugelab COMMAND [options]
+
+  fit -c CONFIG              train, or with --run_dir=DIR start there or resume
+  validate --run_dir=DIR     evaluate a run; also test and predict
+  gauges -c CONFIG           list the symmetries of a config's model
+  prepare -c CONFIG          download and cache a config's data
+  configs                    list the shipped configs
+
+CONFIG is a shipped config's name or a YAML file; later ones and options overlay earlier ones.
+`gaugelab COMMAND --help` lists the options, and `--print_config` shows their values."""
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command; `args` stands in for the command line."""
+    args = list(sys.argv[1:] if args is None else args)
+    if args in ([], ["-h"], ["--help"]):
+        print(USAGE)
+    elif args == ["--version"]:
+        print(f"gaugelab {version('gaugelab')}")
+    elif args == ["configs"]:
+        descriptions = configs.descriptions()
+        for name, description in descriptions.items():
+            print(f"{name:<{max(map(len, descriptions))}}  {description}")
+    else:
+        _run(args)
+
+
+def _run(args: list[str]) -> None:
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+    from ..callbacks import MeasurementError
+    from ..datamodules import DataError
+    from ..lightning_modules import ModelError
+    from ..optim import GaugeError
+    from .command import run_command
+    from .errors import RunError
+
+    mistakes = (ArgumentError, MisconfigurationException)
+    mistakes += (DataError, GaugeError, MeasurementError, ModelError, RunError)
+    if str(Path.cwd()) not in sys.path:  # last, so that a user's file can shadow no library
+        sys.path.append(str(Path.cwd()))
+    try:
+        run_command(args)
+    except ValueError as error:  # jsonargparse wraps what a constructor raises
+        cause = error if isinstance(error, mistakes) else error.__cause__
+        if not isinstance(cause, mistakes):
+            raise
+        _fail(cause)
+    except mistakes as error:
+        _fail(error)
+
+
+def _fail(error: BaseException) -> None:
+    # Every rank meets the same mistake, and the first one reports it.
+    sys.exit(1 if os.environ.get("LOCAL_RANK", "0") != "0" else f"gaugelab: {error}")
