@@ -14,9 +14,10 @@ usage: gaugelab COMMAND [options]
 
   fit -c CONFIG              train, or with --run_dir=DIR start there or resume
   validate --run_dir=DIR     evaluate a run; also test and predict
+  sweep SWEEP --out DIR      run seeds x settings, side by side
   gauges -c CONFIG           list the symmetries of a config's model
   prepare -c CONFIG          download and cache a config's data
-  configs                    list the shipped configs
+  configs                    list the shipped configs and sweeps
 
 CONFIG is a shipped config's name or a YAML file; later ones and options overlay earlier ones.
 `gaugelab COMMAND --help` lists the options, and `--print_config` shows their values."""
@@ -30,9 +31,13 @@ def main(args: Sequence[str] | None = None) -> None:
     elif args == ["--version"]:
         print(f"gaugelab {version('gaugelab')}")
     elif args == ["configs"]:
-        descriptions = configs.descriptions()
-        for name, description in descriptions.items():
-            print(f"{name:<{max(map(len, descriptions))}}  {description}")
+        for title, folder in (
+            ("gaugelab fit -c", configs.RUNS),
+            ("\ngaugelab sweep", configs.SWEEPS),
+        ):
+            print(f"{title} ...")
+            for name, description in configs.descriptions(folder).items():
+                print(f"  {name:<21}{description}")
     else:
         _run(args)
 
@@ -46,13 +51,14 @@ def _run(args: list[str]) -> None:
     from ..optim import GaugeError
     from .command import run_command
     from .errors import RunError
+    from .sweep import run_sweep
 
     mistakes = (ArgumentError, MisconfigurationException)
     mistakes += (DataError, GaugeError, MeasurementError, ModelError, RunError)
     if str(Path.cwd()) not in sys.path:  # last, so that a user's file can shadow no library
         sys.path.append(str(Path.cwd()))
     try:
-        run_command(args)
+        run_sweep(args[1:]) if args[0] == "sweep" else run_command(args)
     except ValueError as error:  # jsonargparse wraps what a constructor raises
         cause = error if isinstance(error, mistakes) else error.__cause__
         if not isinstance(cause, mistakes):

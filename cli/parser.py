@@ -1,13 +1,9 @@
 """The options of the command, and the objects that they describe."""
 
-import os
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
-import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
@@ -15,6 +11,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from .. import callbacks, configs, datamodules, lightning_modules  # noqa: F401  (bare class names)
 from .errors import RunError
 from .folder import CONFIG_HEADER
+from .settings import read_yaml
 from .snapshots import Snapshots
 
 SLOTS: dict[str, type[Callback]] = {
@@ -23,7 +20,13 @@ SLOTS: dict[str, type[Callback]] = {
     "spectrum": callbacks.SpectralSparsity,
     "snapshots": Snapshots,
 }
-SIZES = ("vocab_size", "context", "num_classes")  # what a model learns from its data
+SIZES = (
+    "vocab_size",
+    "context",
+    "num_classes",
+    "features",
+    "outputs",
+)  # what a model learns from its data
 
 # One stream of steps; the run's own callbacks do the checkpoints and the printing.
 TRAINER_DEFAULTS = {
@@ -136,24 +139,9 @@ def _expand(args: Sequence[str]) -> Iterator[str]:
 def _config_files(config: str) -> list[str]:
     if config.startswith(CONFIG_HEADER):  # a run's own settings, as text
         return [config]
-    if config in (shipped := configs.descriptions()):
+    if config in configs.descriptions():
         return [str(path) for path in configs.files(config)]
-    path = Path(config).expanduser()
-    if not os.path.isfile(path):  # noqa: PTH113  (also False for a name that is too long)
-        close = get_close_matches(path.stem, shipped, 1)
-        hint = f"Did you mean {close[0]}?" if close else "`gaugelab configs` lists them."
-        raise RunError(f"{config!r} is neither a file nor a shipped config. {hint}")
-    try:
-        contents = yaml.safe_load(path.read_text("utf-8-sig"))
-    except UnicodeError:
-        raise RunError(f"{config} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise RunError(
-            f"Cannot read {config}: {error}".replace("<unicode string>", config)
-        ) from None
-    if not isinstance(contents, dict):
-        raise RunError(f"{config} holds no settings: it should have lines like `key: value`.")
-    return [str(path)]
+    return [str(read_yaml(config, configs.RUNS)[0])]
 
 
 def _explain(parser: LightningArgumentParser, args: list[str], error: ArgumentError) -> str:

@@ -1,10 +1,13 @@
-"""Which settings a run may change once it has begun."""
+"""Settings as text: reading a file of them, and which may change once a run has begun."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from .. import configs
 from .errors import RunError
 
 # Where and on what a run goes, as opposed to what it computes.
@@ -25,6 +28,25 @@ MOVABLE = {
     "trainer.profiler",
     "trainer.strategy",
 }
+
+
+def read_yaml(name: str, shipped: Path) -> tuple[Path, dict[str, Any]]:
+    """The file of that name in the folder `shipped`, or else at that path, and its contents."""
+    names = configs.descriptions(shipped)
+    path = shipped / f"{name}.yaml" if name in names else Path(name).expanduser()
+    try:
+        contents = yaml.safe_load(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        close = get_close_matches(path.stem, names, 1)
+        hint = f"Did you mean {close[0]}?" if close else "`gaugelab configs` lists them."
+        raise RunError(f"{name!r} is neither a file nor a shipped name. {hint}") from None
+    except UnicodeError:
+        raise RunError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise RunError(f"Cannot read {name}: {error}".replace("<unicode string>", name)) from None
+    if not isinstance(contents, dict):
+        raise RunError(f"{name} holds no settings: it should have lines like `key: value`.")
+    return path, contents
 
 
 def flatten(settings: str) -> dict[str, Any]:

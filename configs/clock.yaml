@@ -17,9 +17,9 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCAdam
       init_args:
-        lr: 7.0e-3
+        lr: 5.0e-3
         betas: [0.9, 0.98]
-        weight_decay: 1.5
+        weight_decay: 2.0
     schedule:
       class_path: gaugelab.optim.WarmupDecay
       init_args:

@@ -89,6 +89,9 @@ class StreamDataModule(LightningDataModule, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.order_seed = state_dict["order_seed"]
 
+    def __str__(self) -> str:
+        return type(self).__name__  # Lightning's would build every loader to describe it
+
     def _train_batches(self, total: int, size: int, share: slice) -> Iterator[Batch]:
         trainer = self.trainer
         first = trainer.global_step * trainer.accumulate_grad_batches if trainer else 0

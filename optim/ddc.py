@@ -119,6 +119,11 @@ class DDC(Optimizer):
         """Take one step, after running `closure` if there is one. Returns the closure's loss."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        with torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
+            self._step()
+        return loss
+
+    def _step(self) -> None:
         groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
         layout = self._current_layout(groups)
         for parameter in groups:
@@ -134,7 +139,6 @@ class DDC(Optimizer):
                 step.clip_(factor)
         for step in steps:
             step.finish(self.direction)
-        return loss
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore a state, keeping its dtypes: torch would cast it all to the parameters' dtype."""

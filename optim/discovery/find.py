@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import GaugeError, GaugeWarning
 from ..gauges import Gauge, Gauges
+from ..isolation import isolated, unwrap
 from ..layout import check_compatible
 from .gradient import Gradient
 from .probe import Probe
@@ -44,12 +45,15 @@ def find_gauges(
             several tokens is enough, but it must exercise every layer.
         logits: Your word that the output (or its entry `logits`) feeds a softmax cross-entropy
             over its last axis. Without it there is no logit shift.
-        dtype: The precision of the confirmation. float32 halves its memory.
+        dtype: The precision of the confirmation. float32 halves its memory, and is used
+            anyway for a model that cannot run in float64.
     """
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise GaugeError("The model has no trainable parameters.")
-    probe, candidates = _propose(model, example_input, logits, dtype)
-    confirmed = _confirm(probe, candidates)
+    with isolated(model):
+        confirmed = _search(model, example_input, logits, dtype)
+        if confirmed is None:
+            confirmed = _search(model, example_input, logits, torch.float32) or []
 
     kept: list[Gauge] = []
     moving: dict[Tensor, list[Gauge]] = defaultdict(list)
@@ -58,9 +62,9 @@ def find_gauges(
             kept.append(gauge)
             for block in gauge.blocks:
                 moving[block.parameter].append(gauge)
-    position = {parameter: index for index, parameter in enumerate(probe.names)}
+    position = {parameter: index for index, parameter in enumerate(model.parameters())}
     kept.sort(key=lambda gauge: position[gauge.blocks[0].parameter])
-    return Gauges(kept, probe.model)
+    return Gauges(kept, unwrap(model))
 
 
 def verify_gauges(
@@ -77,16 +81,30 @@ def verify_gauges(
         GaugeError: If one changes the model's output, or two cannot be held together.
     """
     gauges = list(gauges)
-    probe, _ = _best_probe(model, example_input, logits, dtype)
+    trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
     for gauge in gauges:
-        if not all(b.parameter in probe.names and b.parameter.requires_grad for b in gauge.blocks):
+        if not all(block.parameter in trainable for block in gauge.blocks):
             raise GaugeError(f"{gauge} moves something that is not a trainable part of the model.")
     check_compatible(gauges)
-    if gauges and not probe.preserved_by(gauges):
-        false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
-        names = ", ".join(probe.names[block.parameter] for block in false.blocks)
-        raise GaugeError(f"The {false.kind} gauge on {names} changes the model's output.")
+    with isolated(model):
+        probe = _best_probe(model, example_input, logits, dtype)[0]
+        if gauges and not probe.preserved_by(gauges):
+            false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
+            names = ", ".join(probe.names[block.parameter] for block in false.blocks)
+            raise GaugeError(f"The {false.kind} gauge on {names} changes the model's output.")
     return Gauges(gauges, probe.model)
+
+
+def _search(model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype) -> list[Gauge] | None:
+    """The confirmed candidates, or None if the model runs in float32 but not in `dtype`."""
+    probe, candidates = _propose(model, inputs, logits, dtype)
+    try:
+        probe.prepare()
+    except (RuntimeError, TypeError):  # a kernel or a device without float64, or too little memory
+        if dtype == torch.float32:
+            raise
+        return None
+    return _confirm(probe, candidates)
 
 
 def _best_probe(
@@ -123,7 +141,7 @@ def _propose(
             f"matrices ({names}), so gauges that might involve them are left out. "
             "A longer or larger example may reach them.",
             GaugeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return probe, shifts + safe
 

@@ -4,7 +4,7 @@ A symmetry makes the gradient orthogonal to its orbit for any input and any loss
 of a random function of the output tests every candidate at once.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class Layer:
     weight: Tensor
     bias: Tensor | None
     out_axis: int
+    part_biases: Mapping[str, Tensor]  # BEiT and EVA keep `q_bias` and `v_bias` beside fused QKV
 
     @property
     def is_matrix(self) -> bool:
@@ -39,8 +40,10 @@ class Layer:
     def width(self) -> int:
         return self.weight.shape[self.out_axis]
 
-    def outputs(self, cut: Cut | None = None) -> list[Block]:
+    def outputs(self, cut: Cut | None = None, part: str = "") -> list[Block]:
         bias = [] if self.bias is None else [Block(self.bias, 0, cut)]
+        if part in self.part_biases:
+            bias.append(Block(self.part_biases[part]))
         return [Block(self.weight, self.out_axis, cut), *bias]
 
     def inputs(self) -> Block:
@@ -56,6 +59,7 @@ class Gradient:
         unreached: Matrices that the example input did not exercise.
         faint: How many of those were used, but to no measurable effect.
         classes: The size of the main output's last axis.
+        confirmed_exactly: Whether candidates will be tried in float64.
     """
 
     def __init__(self, probe: Probe) -> None:
@@ -70,6 +74,7 @@ class Gradient:
             if total.requires_grad:
                 grads = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
         self.classes = outputs[0].shape[-1] if outputs[0].ndim else 1
+        self.confirmed_exactly = probe.dtype == torch.float64
         self._weights = {p: weight.detach() for p, weight in weights.items()}
         self._grads = {
             p: g.to_dense() for p, g in zip(weights, grads, strict=True) if g is not None
@@ -82,11 +87,8 @@ class Gradient:
         matrices = [p for p in probe.names if sum(size > 1 for size in p.shape) > 1]
         self.unreached = [p for p in matrices if p not in (usage.ops if p in frozen else reached)]
         self.faint = sum(p in self._grads for p in self.unreached)
-        self.layers = _layers(probe, {p: op for p, op in usage.ops.items() if p in reached})
-        self.layers = [
-            layer if layer.bias in self._grads else Layer(layer.weight, None, layer.out_axis)
-            for layer in self.layers
-        ]
+        ops = {parameter: op for parameter, op in usage.ops.items() if parameter in reached}
+        self.layers = _layers(probe, ops, self._grads)
 
     def views(self, block: Block) -> tuple[Tensor, Tensor]:
         """A block's weights and gradient, each as [channels, everything else]."""
@@ -141,8 +143,8 @@ class _Usage(Precision):
         return result
 
 
-def _layers(probe: Probe, ops: Mapping[Tensor, str]) -> list[Layer]:
-    by_name = {name: parameter for parameter, name in probe.names.items()}
+def _layers(probe: Probe, ops: Mapping[Tensor, str], trained: Iterable[Tensor]) -> list[Layer]:
+    by_name = {probe.names[parameter]: parameter for parameter in trained}
     layers = []
     for weight, op in ops.items():
         owner, dot, leaf = probe.names[weight].rpartition(".")
@@ -155,5 +157,7 @@ def _layers(probe: Probe, ops: Mapping[Tensor, str]) -> list[Layer]:
         bias = by_name.get(owner + dot + leaf.replace("weight", "bias").replace("W_", "b_"))
         if bias is weight or (bias is not None and bias.shape != (weight.shape[out_axis],)):
             bias = None
-        layers.append(Layer(weight, bias, out_axis))
+        beside = {part: owner.removesuffix("qkv") + f"{part}_bias" for part in "qkv"}
+        part_biases = {part: by_name[name] for part, name in beside.items() if name in by_name}
+        layers.append(Layer(weight, bias, out_axis, part_biases))
     return layers

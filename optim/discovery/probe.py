@@ -35,7 +35,7 @@ class Probe:
             raise GaugeError(f"Gauges are confirmed in float64 or float32, not {dtype}.")
         self.model, self.logits = unwrap(model), logits
         self.names = {parameter: name for name, parameter in self.model.named_parameters()}
-        self._inputs, self._dtype, self._gain = inputs, dtype, gain
+        self._inputs, self.dtype, self._gain = inputs, dtype, gain
         self._seeds = {p: seed for seed, p in enumerate(self.names) if p.requires_grad}
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._expected: dict[bool, list[Tensor]] = {}
@@ -69,6 +69,11 @@ class Probe:
             )
         return [first.log_softmax(-1) if self.logits else first, *found.values()]
 
+    def prepare(self) -> None:
+        """Compute the outputs that a true gauge must leave alone."""
+        self._stand_ins.update(self.draw(self.dtype))
+        self._expected = {training: self._run(training) for training in (False, True)}
+
     def preserved_by(self, gauges: Sequence[Gauge]) -> bool:
         """Whether large moves along `gauges` leave the outputs alone, in eval and train mode.
 
@@ -76,21 +81,20 @@ class Probe:
         """
         touched = dict.fromkeys(block.parameter for gauge in gauges for block in gauge.blocks)
         if not self._expected:
-            self._stand_ins.update(self.draw(self._dtype))
-            self._expected = {training: self._run(training) for training in (False, True)}
+            self.prepare()
         for training, sign in ((False, 1), (True, -1)):
             rng = torch.Generator().manual_seed(0)
             for gauge in gauges:
-                gauge.randomize_(sign * math.log(LARGEST_SCALE[self._dtype]), rng, self._stand_ins)
+                gauge.randomize_(sign * math.log(LARGEST_SCALE[self.dtype]), rng, self._stand_ins)
             found = self._run(training)
-            self._stand_ins.update(self.draw(self._dtype, touched))
+            self._stand_ins.update(self.draw(self.dtype, touched))
             for a, b in zip(found, self._expected[training], strict=True):
-                if a.shape != b.shape or not _agree(a, b, AGREEMENT[self._dtype]):
+                if a.shape != b.shape or not _agree(a, b, AGREEMENT[self.dtype]):
                     return False
         return True
 
     def _run(self, training: bool) -> list[Tensor]:
-        with isolated(self.model, training=training), torch.no_grad(), Precision(self._dtype):
+        with isolated(self.model, training=training), torch.no_grad(), Precision(self.dtype):
             return self.outputs(self._stand_ins)
 
 

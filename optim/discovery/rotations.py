@@ -10,7 +10,8 @@ from torch import Tensor
 from ..gauges import Block, Cut, Gauge, rope_rotation, rotation
 from .gradient import Gradient, Layer
 
-TOLERANCE = 1e-4  # of the skew part, relative to a typical entry
+TOLERANCE = 1e-2  # of the skew part as a whole; a false pair leaves 0.2 or more
+ENTRY_TOLERANCE = 1e-4  # of one entry, relative to a typical one
 WINDOW = 3  # a partner is among this many following matrices
 LARGEST_HEAD = 512
 
@@ -45,18 +46,22 @@ def rotation_candidates(gradient: Gradient) -> list[Gauge]:
 def _pairs(gradient: Gradient, layer: Layer, following: list[Layer]) -> Iterator[tuple[Pair, bool]]:
     """Pairs that start at `layer`, each with whether it would be queries and keys."""
     for other in following:
-        yield Pair(layer.outputs(), [other.inputs()]), False
+        if layer.width <= other.inputs().channels:  # only the reading side can repeat a head
+            yield Pair(layer.outputs(), [other.inputs()]), False
         yield Pair(layer.outputs(), other.outputs()), True
     for output in following[:1]:
-        for q, k, v, head_dim in _fused_layouts(layer.width, output.inputs().channels):
-            values = Pair(layer.outputs(v), [output.inputs()], head_dim)
+        for cuts, head_dim in _fused_layouts(layer.width, output.inputs().channels):
+            queries, keys, rows = (
+                layer.outputs(cut, part) for cut, part in zip(cuts, "qkv", strict=True)
+            )
+            values = Pair(rows, [output.inputs()], head_dim)
             # With one token the queries do nothing, and all heads would pass for a single one.
-            if _balanced(gradient, values) and gradient.reaches(layer.outputs(q)[0]):
+            if _balanced(gradient, values) and gradient.reaches(queries[0]):
                 yield values, False
-                yield Pair(layer.outputs(q), layer.outputs(k), head_dim), True
+                yield Pair(queries, keys, head_dim), True
 
 
-def _fused_layouts(fused: int, width: int) -> Iterator[tuple[Cut, Cut, Cut, int | None]]:
+def _fused_layouts(fused: int, width: int) -> Iterator[tuple[Sequence[Cut], int | None]]:
     """Ways for `fused` rows to hold q, k and v: one after another, or grouped by key head."""
     kv, odd = divmod(fused - width, 2)
     if odd or kv <= 0 or width % kv:
@@ -64,7 +69,7 @@ def _fused_layouts(fused: int, width: int) -> Iterator[tuple[Cut, Cut, Cut, int 
     for groups in (count for count in range(1, kv // 2 + 1) if kv % count == 0):
         q, d = width // groups, kv // groups
         cuts = (Cut(0, q, groups), Cut(q, q + d, groups), Cut(q + d, q + 2 * d, groups))
-        yield *cuts, d if groups > 1 else None
+        yield cuts, d if groups > 1 else None
 
 
 def _balanced(gradient: Gradient, pair: Pair) -> bool:
@@ -94,27 +99,30 @@ def _rotations(
     gradient: Gradient, first: list[Block], second: list[Block], head_dim: int, scores: bool
 ) -> list[Gauge]:
     """What the first head's pattern of symmetric entries allows at this head size."""
-    symmetric = _symmetric_entries(gradient, [*first, *second], head_dim)
-    if symmetric.all():
+    skew = _relative_skew(gradient, [*first, *second], head_dim)
+    if skew.norm() < TOLERANCE * head_dim:
         return [rotation(first, second, head_dim=head_dim)]
     if not scores:
         return []
     # RoPE turns the coordinates before `stop`; those after it may mix freely. Planes too slow to
     # show in float32 look free as well, so the whole torus stays on the list as a fallback.
+    symmetric = skew.abs() < ENTRY_TOLERANCE
     stops = [stop for stop in range(2, head_dim + 1, 2) if symmetric[stop:, stop:].all()]
     for stop in stops:
         for interleaved in (True, False):
             if _turns_planes(symmetric, stop, interleaved):
                 torus = partial(rope_rotation, first, second, head_dim=head_dim)
-                if stop >= head_dim - 1:
-                    return [torus(interleaved=interleaved)]
+                if head_dim - stop < (3 if interleaved else 2):  # nothing beyond a plane is free
+                    return [torus(interleaved=interleaved, stop=None if interleaved else stop)]
                 free = rotation(first, second, head_dim=head_dim, start=stop)
-                fallback = [torus(interleaved=True)] if interleaved else []
-                return [free, *fallback, torus(interleaved=interleaved, stop=stop)]
+                if not interleaved:
+                    return [free, torus(stop=stop)]
+                whole, part = torus(interleaved=True), torus(interleaved=True, stop=stop)
+                return [free, whole, part] if gradient.confirmed_exactly else [whole]
     return []
 
 
-def _symmetric_entries(gradient: Gradient, blocks: Sequence[Block], head_dim: int) -> Tensor:
+def _relative_skew(gradient: Gradient, blocks: Sequence[Block], head_dim: int) -> Tensor:
     heads = min(block.channels for block in blocks) // head_dim
     products = []
     for block in blocks:
@@ -123,7 +131,7 @@ def _symmetric_entries(gradient: Gradient, blocks: Sequence[Block], head_dim: in
         products.append(weight @ grad.mT)
     terms = torch.cat(products)
     total = terms.sum(0)
-    return ((total - total.T).abs() < TOLERANCE * terms.norm() / head_dim).cpu()
+    return ((total - total.T) * head_dim / terms.norm()).cpu()
 
 
 def _turns_planes(symmetric: Tensor, stop: int, interleaved: bool) -> bool:

@@ -47,7 +47,8 @@ class Gauge:
         """
         targets = [[stand_ins[b.parameter] if stand_ins else b.parameter] for b in self.blocks]
         weights = [block.read(target) for block, target in zip(self.blocks, targets, strict=True)]
-        self.action.flow_(weights, self.action.random(weights, spread, generator))
+        with torch.autocast(weights[0].device.type, enabled=False):
+            self.action.flow_(weights, self.action.random(weights, spread, generator))
         for block, target, weight in zip(self.blocks, targets, weights, strict=True):
             block.write_(target, weight)
 

@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_scratch_folder(tmp_path, monkeypatch):
+    """Every test starts from one seed, in an empty folder, with its own copy of the environment."""
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["gaugelab"])
+    monkeypatch.setattr("sys.path", list(os.sys.path))
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def real_data():
+    if "GAUGELAB_DATA" not in os.environ:
+        pytest.skip("GAUGELAB_DATA does not name a folder of real data")
+    return Path(os.environ["GAUGELAB_DATA"])
