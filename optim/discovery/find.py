@@ -111,15 +111,15 @@ def _best_probe(
     model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
 ) -> tuple[Probe, Gradient]:
     """The first probe under which every layer in use affects the output, or else the best."""
-    faint = {}
+    flaws = {}
     for gain in GAINS:
         probe = Probe(model, inputs, logits, dtype, gain)
         gradient = Gradient(probe)
-        if not gradient.faint:
+        if not gradient.flaws:
             return probe, gradient
-        faint[probe] = gradient.faint
+        flaws[probe] = gradient.flaws
         del gradient
-    probe = min(faint, key=faint.__getitem__)
+    probe = min(flaws, key=flaws.__getitem__)
     return probe, Gradient(probe)
 
 

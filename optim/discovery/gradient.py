@@ -18,6 +18,7 @@ from ..isolation import Precision, isolated
 from .probe import Probe
 
 SILENT = 1e-6  # a layer whose effect is below this share of the largest one is out of reach
+LARGE_OUTPUT = 15  # above the log of any vocabulary; attention is saturated by then
 
 # These take their weight as [in, out]. Hugging Face's Conv1D calls `addmm`.
 _TRANSPOSED = ("addmm", "mm", "matmul", "__matmul__", "embedding", "conv_transpose")
@@ -57,7 +58,7 @@ class Gradient:
     Attributes:
         layers: The trainable layers that affect the output, in order of first use.
         unreached: Matrices that the example input did not exercise.
-        faint: How many of those were used, but to no measurable effect.
+        flaws: How many of those were used but to no effect, plus one if the output blew up.
         classes: The size of the main output's last axis.
         confirmed_exactly: Whether candidates will be tried in float64.
     """
@@ -86,7 +87,8 @@ class Gradient:
         reached = {p for p, effect in effects.items() if effect > self._floor}
         matrices = [p for p in probe.names if sum(size > 1 for size in p.shape) > 1]
         self.unreached = [p for p in matrices if p not in (usage.ops if p in frozen else reached)]
-        self.faint = sum(p in self._grads for p in self.unreached)
+        blown_up = not outputs[0].detach().abs().median() < LARGE_OUTPUT
+        self.flaws = sum(p in self._grads for p in self.unreached) + blown_up
         ops = {parameter: op for parameter, op in usage.ops.items() if parameter in reached}
         self.layers = _layers(probe, ops, self._grads)
 

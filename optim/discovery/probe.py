@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,9 @@ class Probe:
         self.names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._inputs, self.dtype, self._gain = inputs, dtype, gain
         self._seeds = {p: seed for seed, p in enumerate(self.names) if p.requires_grad}
+        uses = Counter(p for _, p in self.model.named_parameters(remove_duplicate=False))
+        tables = (m.weight for m in self.model.modules() if isinstance(m, nn.Embedding))
+        self._tables = {table for table in tables if uses[table] == 1}  # a tied one is a head too
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._expected: dict[bool, list[Tensor]] = {}
 
@@ -46,7 +50,9 @@ class Probe:
         """Each trainable parameter with its stand-in, the same at every call."""
         for parameter in only or self._seeds:
             rng = torch.Generator().manual_seed(self._seeds[parameter])
-            if "bias" in self.names[parameter] or parameter.ndim > 1:
+            if parameter in self._tables:  # of unit size, or attention is too flat to show heads
+                centre, radius = 0.0, math.sqrt(3)
+            elif "bias" in self.names[parameter] or parameter.ndim > 1:
                 fan_in = math.prod(parameter.shape[1:]) if parameter.ndim > 1 else 25
                 centre, radius = 0.0, self._gain * math.sqrt(3 / max(1, fan_in))
             else:

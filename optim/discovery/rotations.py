@@ -10,8 +10,7 @@ from torch import Tensor
 from ..gauges import Block, Cut, Gauge, rope_rotation, rotation
 from .gradient import Gradient, Layer
 
-TOLERANCE = 1e-2  # of the skew part as a whole; a false pair leaves 0.2 or more
-ENTRY_TOLERANCE = 1e-4  # of one entry, relative to a typical one
+TOLERANCE = 1e-4  # of the skew part, relative to a typical entry
 WINDOW = 3  # a partner is among this many following matrices
 LARGEST_HEAD = 512
 
@@ -106,7 +105,7 @@ def _rotations(
         return []
     # RoPE turns the coordinates before `stop`; those after it may mix freely. Planes too slow to
     # show in float32 look free as well, so the whole torus stays on the list as a fallback.
-    symmetric = skew.abs() < ENTRY_TOLERANCE
+    symmetric = skew.abs() < TOLERANCE
     stops = [stop for stop in range(2, head_dim + 1, 2) if symmetric[stop:, stop:].all()]
     for stop in stops:
         for interleaved in (True, False):
