@@ -1,16 +1,22 @@
 """Lightning callbacks that measure geometry. They work on any LightningModule."""
 
+from .ablation import RowAblation
 from .drift import GaugeDrift
 from .errors import MeasurementError
 from .fisher import FisherSpectrum
+from .latent import LatentGeometry
 from .measures.fisher import fisher_spectrum
+from .ordinal import OrdinalGeometry
 from .scheduled import ScheduledCallback
 from .sparsity import SpectralSparsity
 
 __all__ = [
     "FisherSpectrum",
     "GaugeDrift",
+    "LatentGeometry",
     "MeasurementError",
+    "OrdinalGeometry",
+    "RowAblation",
     "ScheduledCallback",
     "SpectralSparsity",
     "fisher_spectrum",

@@ -1,8 +1,9 @@
 """What the callbacks ask of a module or a data module. Any class that has it will do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -20,6 +21,7 @@ class Probed(Protocol):
     def probe_inputs(self, size: int) -> Any: ...
 
 
+@runtime_checkable
 class Indexed(Protocol):
     """Data whose samples can be read by number, as `(inputs, targets)`."""
 
@@ -47,6 +49,45 @@ class Neurons(Embedded, Protocol):
     """A module that also shows a layer of neurons, [batch, neurons], behind its logits."""
 
     def logits_and_neurons(self, tokens: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@runtime_checkable
+class Ranked(Protocol):
+    """Data over items with a hidden order: `ranks[token]`. Class 1 of `[a, b]` means a > b."""
+
+    ranks: Tensor
+
+
+@runtime_checkable
+class Rows(Protocol):
+    """A module whose input is a stack of rows, [batch, rows, features], that can be ablated."""
+
+    row_names: list[str]
+    factor_rows: list[bool]
+
+    def rows(self, pairs: Tensor) -> Tensor: ...
+    def classify_rows(self, rows: Tensor) -> Tensor: ...
+
+
+@runtime_checkable
+class Prototyped(Protocol):
+    """A module with a unit latent for each class, and perhaps a predictor that rotates."""
+
+    def prototypes(self) -> Tensor: ...
+    def angles(self) -> Tensor | None: ...
+
+
+def chunks(
+    data: Indexed,
+    device: torch.device,
+    splits: Sequence[str] = ("train", "val"),
+    size: int = 4096,
+    limit: int | None = None,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The first `limit` samples of each split, `size` at a time."""
+    for split in splits:
+        for indices in torch.arange(data.size(split), device=device)[:limit].split(size):
+            yield data.batch(split, indices)
 
 
 def require(owner: object, protocol: type[P], callback: object) -> P:

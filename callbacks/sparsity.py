@@ -6,7 +6,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from . import figures
 from .measures.cycles import Cycles
@@ -19,10 +18,9 @@ from .measures.spectral import (
     key_frequencies,
     participation_ratio,
 )
-from .protocols import Neurons, Table, data_of, require
+from .protocols import Neurons, Table, chunks, data_of, require
 from .scheduled import ScheduledCallback
 
-CHUNK = 4096  # pairs at a time
 SHOWN_NEURONS = 4
 
 
@@ -55,7 +53,7 @@ class SpectralSparsity(ScheduledCallback):
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         model, table = require(module, Neurons, self), require(data_of(trainer), Table, self)
-        used = torch.cat([x[:, :2].unique() for x, _ in _chunks(table, module.device)])
+        used = torch.cat([x[:, :2].unique() for x, _ in chunks(table, module.device)])
         embedding = model.token_embeddings()
         self._spectra = {name: amplitudes(embedding, g, used) for name, g in self._bases.items()}
         values = {}
@@ -67,13 +65,13 @@ class SpectralSparsity(ScheduledCallback):
 
         keys = key_frequencies(self._spectra[table.group], self._group)
         tuning, key_logits = NeuronTuning(self._group), KeyLogits(self._group, keys)
-        for tokens, answers in _chunks(table, module.device):
+        for tokens, answers in chunks(table, module.device):
             logits, neurons = model.logits_and_neurons(tokens)
             tuning.add(tokens[:, 0], tokens[:, 1], neurons)
             key_logits.add(logits, answers)
         excluded = [
             key_logits.excluded_losses(model.logits_and_neurons(tokens)[0], answers)
-            for tokens, answers in _chunks(table, module.device, ("train",))
+            for tokens, answers in chunks(table, module.device, ("train",))
         ]
         self._frequencies, self._shares = tuning.result()
         return values | {
@@ -94,7 +92,7 @@ class SpectralSparsity(ScheduledCallback):
 
         shown = self._typical_neurons()
         maps = torch.full((len(shown), len(group), len(group)), torch.nan)
-        for tokens, _ in _chunks(table, module.device):
+        for tokens, _ in chunks(table, module.device):
             a, b = group.positions(tokens[:, :2].cpu()).T
             inside = (a >= 0) & (b >= 0)
             neurons = model.logits_and_neurons(tokens)[1][:, shown].float().cpu()
@@ -112,11 +110,3 @@ class SpectralSparsity(ScheduledCallback):
             (members,) = torch.where(self._frequencies == frequency)
             shown.append(int(members[self._shares[members].median(0).indices]))
         return shown
-
-
-def _chunks(
-    table: Table, device: torch.device, splits: tuple[str, ...] = ("train", "val")
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for split in splits:
-        for indices in torch.arange(table.size(split), device=device).split(CHUNK):
-            yield table.batch(split, indices)

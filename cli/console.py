@@ -29,6 +29,22 @@ FINDINGS = (
         "{spectrum/key_frequencies:.0f} key frequencies, "
         "{spectrum/tuned_fraction:.0%} of neurons tuned to one frequency",
     ),
+    ("zero-shot", "accuracy {val/zero_shot_accuracy:.2%}"),
+    ("rollout", "accuracy {val/rollout_accuracy:.2%}"),
+    (
+        "interior",
+        "accuracy {val/interior_accuracy:.2%}; distant pairs peaked at {val/peak_accuracy:.2%}",
+    ),
+    (
+        "embedding",
+        "{ordinal/pc1_variance:.1%} of its variance on a line, "
+        "whose correlation with rank is {ordinal/rank_correlation:.3f}",
+    ),
+    (
+        "ablation",
+        "a factor's row costs {ablation/factor_drop:.3f}, another {ablation/other_drop:.4f}",
+    ),
+    ("beyond", "accuracy {ablation/beyond_range_accuracy:.2%} outside the training range"),
     ("drift", "{gauge/rescale/drift:.1e} along the rescale gauge"),
     ("drift", "{gauge/norm_scale/drift:.1e} along the norm-scale gauge"),
     ("Fisher", "top eigenvalue {fisher/lambda_max:.3g}, trace {fisher/trace:.3g}"),
@@ -59,8 +75,8 @@ _WARNINGS = (
 
 def quieten() -> None:
     """Keep a healthy run's output to what concerns it."""
-    for package in ("pytorch", "fabric"):
-        for handler in logging.getLogger(f"lightning.{package}").handlers:
+    for package in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        for handler in logging.getLogger(package).handlers:
             handler.addFilter(_is_news)
     for pattern in _WARNINGS:
         warnings.filterwarnings("ignore", pattern)

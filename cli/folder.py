@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -83,13 +84,13 @@ class RunFolder:
                 lock.acquire()
             except Timeout:
                 raise RunError(f"Another live run is using {self.path}.") from None
+        was_empty = [child.name for child in self.path.iterdir()] == [".lock"]
         try:
             yield
         finally:
-            unused = [child.name for child in self.path.iterdir()] == [".lock"]
-            if unused:  # the run was refused before it began
-                (self.path / ".lock").unlink()
-                self.path.rmdir()
+            children = list(self.path.iterdir())
+            if was_empty and all(child.name.startswith((".lock", "events.")) for child in children):
+                shutil.rmtree(self.path, ignore_errors=True)  # refused before it began
             lock.release()
 
 

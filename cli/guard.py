@@ -55,7 +55,8 @@ class Guard(Callback):
         if self._save_due or trainer.should_stop or self._step % trainer.log_every_n_steps == 0:
             self._check_losses(trainer)
         batches = trainer.fit_loop.epoch_loop.total_batch_idx + 1
-        if not (trainer.enable_validation and batches % trainer.val_check_batch == 0):
+        interval = trainer.val_check_batch if trainer.enable_validation else None
+        if not interval or batches % interval:
             self._save_if_due(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from jsonargparse import Namespace
@@ -18,6 +19,9 @@ SLOTS: dict[str, type[Callback]] = {
     "drift": callbacks.GaugeDrift,
     "fisher": callbacks.FisherSpectrum,
     "spectrum": callbacks.SpectralSparsity,
+    "ablation": callbacks.RowAblation,
+    "ordinal": callbacks.OrdinalGeometry,
+    "latent": callbacks.LatentGeometry,
     "snapshots": Snapshots,
 }
 SIZES = (
@@ -26,6 +30,8 @@ SIZES = (
     "num_classes",
     "features",
     "outputs",
+    "seen",
+    "unseen",
 )  # what a model learns from its data
 
 # One stream of steps; the run's own callbacks do the checkpoints and the printing.
@@ -82,6 +88,11 @@ class Parser(LightningCLI):
             self.config = parser.parse_args(args)
         except ArgumentError as error:
             raise RunError(_explain(parser, args, error)) from None
+        if not 0 <= (seed := self.config["seed_everything"]) < 2**32:
+            raise RunError(f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
+        for name in ("trainer.val_check_interval", "trainer.log_every_n_steps"):
+            if isinstance(value := self.config[name], int | float) and value <= 0:
+                raise RunError(f"{name} must be positive, not {value}.")
 
     def instantiate_classes(self) -> None:
         """Left to `build`, so that settings can be checked before anything is spent."""
@@ -115,7 +126,7 @@ class Parser(LightningCLI):
 def option_values(args: Sequence[str], *names: str) -> list[str]:
     """What is given for an option, as `--name=value` or `--name value`."""
     words = list(_split(args, names))
-    return [value for name, value in zip(words, words[1:], strict=False) if name in names]
+    return [value for name, value in pairwise(words) if name in names]
 
 
 def _split(args: Sequence[str], names: Sequence[str]) -> Iterator[str]:

@@ -37,10 +37,6 @@ class ModularTable(TensorDataModule):
             operation = OPERATIONS[operation]
         if not 2 <= modulus <= MAX_MODULUS:
             raise DataError(f"modulus must be from 2 to {MAX_MODULUS}, not {modulus}.")
-        if not 0 < train_fraction < 1:
-            raise DataError(f"train_fraction must lie between 0 and 1, not {train_fraction}.")
-        if split_seed < 0:
-            raise DataError(f"split_seed must not be negative, but is {split_seed}.")
 
         self.modulus = None if operation.order else modulus
         self.group = operation.group
@@ -48,12 +44,7 @@ class ModularTable(TensorDataModule):
         self.vocab_size = self.num_classes + 1
 
         a, b = torch.cartesian_prod(*operation.operands(self.num_classes)).T
-        cut = int(train_fraction * len(a))
-        if not 0 < cut < len(a):
-            raise DataError(
-                f"train_fraction {train_fraction} of {len(a)} pairs (modulus {modulus}) leaves "
-                "a split empty."
-            )
+        cut = self.train_count(train_fraction, len(a))
         answers = operation.answer(a, b, self.num_classes)
         if answers.shape != a.shape or answers.dtype != torch.long:
             raise DataError(f"{type(operation).__name__}.answer must give one int64 for each pair.")

@@ -18,6 +18,8 @@ Batch = tuple[Any, ...]  # the model's inputs come first
 
 def seeded(*keys: int) -> torch.Generator:
     """A CPU generator that depends on all of `keys`, and on nothing else."""
+    if min(keys) < 0:
+        raise DataError(f"A seed must not be negative, but is {min(keys)}.")
     return torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
 
 
@@ -153,6 +155,15 @@ class TensorDataModule(StreamDataModule):
     """
 
     tensors: dict[Split, tuple[Tensor, ...]]
+
+    @staticmethod
+    def train_count(train_fraction: float, total: int) -> int:
+        """How many of `total` samples to train on, leaving neither split empty."""
+        if not 0 < train_fraction < 1:
+            raise DataError(f"train_fraction must lie between 0 and 1, not {train_fraction}.")
+        if not 0 < (count := int(train_fraction * total)) < total:
+            raise DataError(f"train_fraction {train_fraction} of {total} leaves a split empty.")
+        return count
 
     def size(self, split: Split) -> int:
         return len(self._held(split)[0])

@@ -53,6 +53,7 @@ class GaugedModule(LightningModule, ABC):
         self._kinds, self._decay_vectors = gauges, decay_vectors
         self._loss_dtype: torch.dtype = getattr(torch, loss_dtype)
         self._means: dict[str, MeanMetric] = {}
+        self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
 
     @abstractmethod
     def example_input(self) -> Any:
@@ -63,7 +64,7 @@ class GaugedModule(LightningModule, ABC):
 
     def score(self, batch: Any) -> Scores:
         """Each sample's `loss`, and whatever else is to be averaged and logged."""
-        inputs, targets = batch
+        inputs, targets, *_ = batch
         return self.classify(self(inputs), targets)
 
     def train_score(self, batch: Any) -> Scores:
@@ -77,8 +78,8 @@ class GaugedModule(LightningModule, ABC):
             "accuracy": logits.argmax(-1) == targets,
         }
 
-    def derive(self, stage: str, means: Mapping[str, float]) -> dict[str, float]:
-        """More values to log, by full tag, once an evaluation's `means` are known."""
+    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+        """More values to log, by full tag, after each validation in training."""
         return {}
 
     @cached_property
@@ -88,7 +89,11 @@ class GaugedModule(LightningModule, ABC):
         return find_gauges(self.network, self.example_input(), logits=logits)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self._optimizer(param_groups(self.network, decay_vectors=self._decay_vectors))
+        groups = param_groups(self.network, decay_vectors=self._decay_vectors)
+        try:
+            optimizer = self._optimizer(groups)
+        except ValueError as error:  # how every optimizer refuses a setting
+            raise ModelError(str(error)) from error
         if isinstance(optimizer, DDC):
             optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
             if clip := self.trainer.gradient_clip_val:
@@ -143,7 +148,7 @@ class GaugedModule(LightningModule, ABC):
         self._accumulate(self.score(batch))
 
     def predict_step(self, batch: Any) -> dict[str, Tensor]:
-        inputs, targets = batch
+        inputs, targets, *_ = batch
         return {"inputs": inputs, "targets": targets, "predictions": self(inputs).argmax(-1)}
 
     def on_validation_epoch_end(self) -> None:
@@ -155,6 +160,10 @@ class GaugedModule(LightningModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         instantiator = {"_instantiator": "lightning.pytorch.cli.instantiate_module"}
         checkpoint["hyper_parameters"] = plain(self.hparams) | instantiator
+        checkpoint["milestones"] = self.milestones
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.milestones = checkpoint["milestones"]
 
     def _accumulate(self, scores: Scores) -> None:
         for name, values in scores.items():
@@ -182,8 +191,8 @@ class GaugedModule(LightningModule, ABC):
     def _log_evaluation(self, stage: str) -> None:
         means = self._drain()
         values = {f"{stage}/{name}": mean for name, mean in means.items()}
-        if not self.trainer.sanity_checking:
-            values |= self.derive(stage, means)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            values |= self.derive(means)
         # Every rank has the same values already. Lightning takes `step` as the x axis.
         values["step"] = float(self.global_step)
         self.log_dict(values, sync_dist=True, reduce_fx="max")

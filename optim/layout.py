@@ -46,7 +46,7 @@ def stacks(
     gauges: Sequence[Gauge],
     key: Callable[[Tensor], Hashable] = id,
 ) -> list[Stack]:
-    """Lay `parameters` out in stacks. Only those with equal `key`s share a slot; by default none."""
+    """Lay `parameters` out in stacks. Only equal `key`s share a slot; by default none do."""
     blocks: dict[Tensor, list[Block]] = {parameter: [] for parameter in parameters}
     for gauge in gauges:
         for block in gauge.blocks:

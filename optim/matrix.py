@@ -15,7 +15,7 @@ LrAdjustment = Literal["original", "match_rms_adamw"]
 
 
 class MatrixDDC(DDC, ABC):
-    """Routes parameters by their group's `role`. Matrix rules commute with rotations as they are."""
+    """Routes parameters by their group's `role`. Matrix rules already commute with rotations."""
 
     @abstractmethod
     def whiten(

@@ -30,7 +30,7 @@ def buffer(state: State, name: str, like: Tensor) -> Tensor:
 def adam(
     grad: Tensor, state: State, settings: Settings, step: int, heads: Sequence["Coordinates"] = ()
 ) -> Tensor:
-    """Adam's direction `m / (sqrt(v) + eps)`, with both moments kept in the `heads`' coordinates."""
+    """Adam's direction `m / (sqrt(v) + eps)`, with its moments in the `heads`' coordinates."""
     beta1, beta2 = settings["betas"]
     for head in heads:
         grad = head.enter(grad)

@@ -12,6 +12,8 @@ _PANELS = {
     "accuracy": {
         "train/accuracy": ("train", BLUE),
         "val/accuracy": ("held out", ORANGE),
+        "val/interior_accuracy": ("interior", GREEN),
+        "val/zero_shot_accuracy": ("zero-shot", GREEN),
     },
     "loss": {
         "train/loss": ("train", BLUE),

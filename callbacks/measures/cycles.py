@@ -76,7 +76,7 @@ class Cycles:
         return (exponents * exponents[frequency] % orders / orders).sum(1) % 1
 
     def energies(self, signal: Tensor) -> Tensor:
-        """Sine and cosine energy joined, [frequencies, channels], of a signal [positions, channels].
+        """The joint sine and cosine energy at each frequency, of a signal [positions, channels].
 
         The basis is orthonormal: with the constant's, the energies sum to the signal's own.
         """

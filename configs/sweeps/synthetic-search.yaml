@@ -2,6 +2,8 @@
 seeds: [0]
 variants:
   ddc: {}
+  ddc_log_norm:
+    model.optimizer.scale_step: log_norm
   adamw:
     model.optimizer: torch.optim.AdamW
 grid:

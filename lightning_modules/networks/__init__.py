@@ -1,5 +1,12 @@
 """Plain PyTorch networks."""
 
+from .fourier import EquivariantLinear, FourierEmbedding, PrimeFourierEmbedding
 from .transformer import Transformer, TransformerConfig
 
-__all__ = ["Transformer", "TransformerConfig"]
+__all__ = [
+    "EquivariantLinear",
+    "FourierEmbedding",
+    "PrimeFourierEmbedding",
+    "Transformer",
+    "TransformerConfig",
+]

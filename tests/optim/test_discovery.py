@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -69,7 +70,7 @@ def test_random_chains(seed):
         layers += [nn.Linear(before, after, bias=rng.random() < 0.7), activation()]
         expected["norm_scale"] += normed
     layers.append(nn.Linear(widths[-1], 3))
-    pairs = zip(layers, layers[1:], strict=False)
+    pairs = pairwise(layers)
     expected["rescale"] = sum(
         isinstance(a, HOMOGENEOUS) and isinstance(b, nn.Linear) for a, b in pairs
     )

@@ -1,0 +1,45 @@
+"""Transitive inference: learn which of two neighbours is greater, then compare any two."""
+
+import torch
+
+from .errors import DataError
+from .stream import TensorDataModule, seeded
+
+MAX_ITEMS = 1000
+
+
+class OrdinalPairs(TensorDataModule):
+    """Batches `([a, b], a > b, interior)`: adjacent pairs to train on, all others held out.
+
+    A pair is `interior` if it has neither end item. Those two alone settle most other pairs.
+
+    Args:
+        num_items: From 5 to 1,000.
+        batch_size: Pairs in a step, over all devices. None is the full batch.
+        split_seed: Decides the hidden order; by default the run's seed does.
+
+    Attributes:
+        ranks: Each token's place in the hidden order.
+    """
+
+    context = 2
+    num_classes = 2
+
+    def __init__(
+        self, num_items: int = 15, batch_size: int | None = None, split_seed: int | None = None
+    ) -> None:
+        super().__init__(batch_size)
+        if not 5 <= num_items <= MAX_ITEMS:
+            raise DataError(f"num_items must be from 5 to {MAX_ITEMS:,}, not {num_items}.")
+        self.vocab_size = num_items
+        rng = seeded(self.order_seed if split_seed is None else split_seed)
+        self.ranks = torch.randperm(num_items, generator=rng)
+
+        pairs = torch.cartesian_prod(torch.arange(num_items), torch.arange(num_items))
+        ranks = self.ranks[pairs]
+        gap = ranks[:, 0] - ranks[:, 1]
+        columns = (pairs, (gap > 0).long(), ((ranks > 0) & (ranks < num_items - 1)).all(1))
+        self.tensors = {
+            "train": tuple(column[gap.abs() == 1] for column in columns),
+            "val": tuple(column[gap.abs() > 1] for column in columns),
+        }

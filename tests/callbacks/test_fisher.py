@@ -1,0 +1,99 @@
+"""The matrix-free Fisher against dense float64 matrices, and against curvlinops."""
+
+import copy
+
+import pytest
+import torch
+from curvlinops import GGNLinearOperator
+from torch import nn
+from torch.func import functional_call, jacrev
+from twins import TARGETS, TOKENS, gauges_of, train, transformer
+
+from gaugelab.callbacks import fisher_spectrum
+from gaugelab.callbacks.measures.lanczos import lanczos
+from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
+
+
+def dense_eigenvalues(model, inputs, likelihood="categorical"):
+    """From the explicit Jacobian and each sample's explicit Hessian."""
+    model = copy.deepcopy(model).double().eval()
+    parts = jacrev(lambda w: functional_call(model, w, inputs))(dict(model.named_parameters()))
+    outputs = model(inputs).detach().flatten(0, -2)
+    jacobian = torch.cat([part.reshape(*outputs.shape, -1) for part in parts.values()], 2)
+    p = outputs.softmax(1)
+    hessian = torch.diag_embed(p) - p[:, :, None] * p[:, None]
+    if likelihood == "gaussian":
+        hessian = torch.diag_embed(torch.ones_like(p))
+    fisher = torch.einsum("nap,nab,nbq->pq", jacobian, hessian, jacobian) / len(p)
+    return torch.linalg.eigvalsh(fisher).flip(0).detach()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-3)])
+@pytest.mark.parametrize("steps", [0, 150], ids=["untrained", "memorised"])
+def test_a_transformer_matches_its_dense_matrix(dtype, tolerance, steps):
+    model = transformer(dtype, width=8, depth=2)
+    train(model, torch.optim.AdamW(model.parameters(), 2e-2), steps)
+    found = fisher_spectrum(model, TOKENS[:32], tolerance=tolerance, trace_samples=64)
+    model.tuned = False
+    expected = dense_eigenvalues(model, TOKENS[:32])
+    torch.testing.assert_close(found.eigenvalues, expected[:10], rtol=tolerance, atol=0)
+    assert abs(found.trace - expected.sum()) < 4 * found.trace_error + tolerance * found.trace
+    assert found.trace_error < 0.02 * found.trace
+
+
+def test_every_position_of_a_sequence_counts():
+    model = Transformer(11, 4, 11, TransformerConfig(width=4, heads=1, tuned=False), "all").double()
+    found = fisher_spectrum(model, TOKENS[:8], top_k=3, tolerance=1e-9)
+    torch.testing.assert_close(found.eigenvalues, dense_eigenvalues(model, TOKENS[:8])[:3])
+
+
+def test_gaussian_outputs():
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Dropout(), nn.Linear(6, 2)).double()
+    x = torch.randn(20, 3).double()
+    found = fisher_spectrum(model, x, top_k=5, likelihood="gaussian", tolerance=1e-9)
+    torch.testing.assert_close(found.eigenvalues, dense_eigenvalues(model, x, "gaussian")[:5])
+
+
+def test_curvlinops_agrees():
+    model = transformer(width=8, depth=1, tuned=False)
+    parameters = list(model.parameters())
+    ggn = GGNLinearOperator(model, nn.CrossEntropyLoss(), parameters, [(TOKENS, TARGETS)])
+    dense = ggn @ torch.eye(ggn.shape[0], dtype=torch.float64)
+    found = fisher_spectrum(model, TOKENS, tolerance=1e-9)
+    torch.testing.assert_close(found.eigenvalues, torch.linalg.eigvalsh(dense).flip(0)[:10])
+
+
+def test_only_the_canonical_spectrum_is_the_same_all_over_an_orbit():
+    model = transformer()
+    gauges = gauges_of(model)
+
+    def spectra():
+        return [
+            fisher_spectrum(model, TOKENS, top_k=3, gauges=g, tolerance=1e-9) for g in ((), gauges)
+        ]
+
+    raw, canonical = spectra()
+    for gauge in gauges:
+        gauge.randomize_()
+    moved_raw, moved_canonical = spectra()
+    assert moved_raw.trace > 1.5 * raw.trace
+    torch.testing.assert_close(moved_canonical.eigenvalues, canonical.eigenvalues)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_lanczos_with_repeats_and_too_low_a_rank(dtype):
+    diagonal = torch.tensor([5.0, 5, 5, 2, 1] + [0] * 40, dtype=dtype)
+    found = lanczos(lambda v: diagonal * v, diagonal, 7, 1e-6, 100)
+    torch.testing.assert_close(found.eigenvalues, diagonal[:7].double(), rtol=0, atol=1e-5)
+
+
+def test_nothing_is_disturbed_even_in_inference_mode():
+    model = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 4))
+    x = torch.randn(10, 3)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    expected = fisher_spectrum(model, x)
+    with torch.inference_mode():
+        assert fisher_spectrum(torch.compile(model), x.clone()).trace == expected.trace
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert model.training
+    assert all(parameter.grad is None for parameter in model.parameters())

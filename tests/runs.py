@@ -1,0 +1,90 @@
+"""Run the real command on the shipped configs, shrunk to a few seconds."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from gaugelab import configs
+from gaugelab.cli.main import main
+
+CONFIGS = list(configs.descriptions())
+_SMALL = {
+    "clock": ["--data.modulus=13", "--data.batch_size=21", "--model.transformer.width=16"],
+    "synthetic": ["--data.samples=101", "--data.batch_size=21"],
+    "ordinal": ["--data.num_items=8"],
+    "pfe": ["--data.pairs=203", "--data.batch_size=21", "--model.primes=[3,5,7,11]"],
+    "jepa": ["--data.val_size=11", "--data.batch_size=5"],
+}
+
+
+def small(config, *options, steps=6):
+    """The arguments of a short `fit`."""
+    family = config.partition("-")[0]
+    if family == "jepa":
+        miniature_mnist(Path("data"))
+    trainer = [
+        f"max_steps={steps}",
+        "val_check_interval=3",
+        "log_every_n_steps=1",
+        "accelerator=cpu",
+    ]
+    probe = ["top_k=2", "probe_size=7", "every=3", "per_decade=null", "trace_samples=2"]
+    if config == "jepa-resnet":
+        probe = ["top_k=1", "probe_size=2", "every=100", "tolerance=0.5", "trace_samples=2"]
+    shrunk = [
+        *(f"--trainer.{x}" for x in trainer),
+        *(f"--fisher.{x}" for x in probe),
+        *_SMALL[family],
+    ]
+    return ["fit", "-c", config, *shrunk, *options]
+
+
+def fit(config, *options, run_dir="run", steps=6):
+    """Train in this process, and return the summary."""
+    main(small(config, f"--run_dir={run_dir}", *options, steps=steps))
+    return summary(run_dir)
+
+
+def start(*args, **options):
+    """The command in a process of its own."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", "gaugelab.cli", *args]
+    return subprocess.Popen(command, env=environment, **pipes | options)
+
+
+def finish(process, code=0):
+    try:
+        out, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == code, errors
+    return out, errors
+
+
+def summary(run_dir):
+    return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def weights(run_dir):
+    return torch.load(Path(run_dir, "checkpoints/last.ckpt"), weights_only=True)["state_dict"]
+
+
+def miniature_mnist(root, sizes=(("train", 71), ("t10k", 23))):
+    """MNIST's own file format. Digit d is a bright band in rows 2d + 4 and 2d + 5, over noise."""
+    raw, rng = root / "MNIST" / "raw", torch.Generator().manual_seed(0)
+    raw.mkdir(parents=True, exist_ok=True)
+    for name, count in sizes:
+        digits = torch.arange(count) % 10
+        images = torch.randint(60, (count, 28, 28), generator=rng)
+        images[(torch.arange(28) // 2 - 2 == digits[:, None])] = 255
+        for kind, header, values in (
+            ("images-idx3", struct.pack(">4i", 0x803, count, 28, 28), images),
+            ("labels-idx1", struct.pack(">2i", 0x801, count), digits),
+        ):
+            (raw / f"{name}-{kind}-ubyte").write_bytes(header + values.byte().numpy().tobytes())
