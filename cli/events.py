@@ -4,7 +4,6 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from tensorboard.compat.proto.event_pb2 import SessionLog
 
 Curves = dict[str, dict[int, float]]  # tag -> step -> value
 
@@ -31,7 +30,7 @@ def read_curves(folder: Path) -> Curves:
     curves: Curves = {}
     for path in sorted(folder.glob("events.out.tfevents.*")):
         for event in LegacyEventFileLoader(str(path)).Load():
-            if event.session_log.status == SessionLog.START:  # pyright: ignore[reportAttributeAccessIssue]
+            if event.session_log.status == event.session_log.START:
                 curves = {
                     tag: {step: value for step, value in curve.items() if step < event.step}
                     for tag, curve in curves.items()

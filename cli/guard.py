@@ -18,6 +18,7 @@ from .record import Record
 SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
+UNCHECKED_LOSSES = 20
 
 
 class Interrupted(SystemExit):
@@ -52,7 +53,7 @@ class Guard(Callback):
         self._agreed, late = _largest(trainer, wishes)
         self._save_due = bool(self._agreed or late) and self._step != trainer.max_steps
         # Reading a loss waits for the device, so they are read only now and then.
-        if self._save_due or trainer.should_stop or self._step % trainer.log_every_n_steps == 0:
+        if self._save_due or trainer.should_stop or len(self._losses) >= UNCHECKED_LOSSES:
             self._check_losses(trainer)
         batches = trainer.fit_loop.epoch_loop.total_batch_idx + 1
         interval = trainer.val_check_batch if trainer.enable_validation else None

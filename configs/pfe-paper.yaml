@@ -2,6 +2,7 @@
 # Overlays: pfe
 data:
   init_args:
+    max_operand: 1000
     batch_size: 1024
 model:
   init_args:

@@ -3,6 +3,7 @@ data:
   class_path: gaugelab.datamodules.IntegerSums
   init_args:
     modulus: 105
+    max_operand: 4000
     batch_size: 256
 model:
   class_path: gaugelab.lightning_modules.PrimeRows

@@ -3,3 +3,7 @@
 model:
   init_args:
     hidden: layer_norm
+    optimizer:
+      init_args:
+        lr: 0.3
+        weight_decay: 0.01

@@ -8,8 +8,9 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCAdam
       init_args:
-        lr: 1.0e-2
+        lr: 0.03
         weight_decay: 0.1
+        scale_step: log_norm
     schedule:
       class_path: gaugelab.optim.WarmupDecay
 trainer:

@@ -71,7 +71,7 @@ class SupervisedArithmetic(DigitArithmetic):
 
     def __init__(self, encoder: Encoder = "mlp", **task: Any) -> None:
         super().__init__(**task)
-        self.network = LatentModel(digit_encoder(encoder), AdditivePredictor(10), spherical=False)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.network = LatentModel(digit_encoder(encoder), AdditivePredictor(10), spherical=False)
 
     def train_score(self, batch: Any) -> Scores:
         (images, steps), digits, *_ = batch

@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, Metric
 
 from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges, param_groups
 from .errors import ModelError
@@ -36,7 +36,7 @@ class GaugedModule(LightningModule, ABC):
             memorised, which changes when grokking happens.
     """
 
-    network: torch.nn.Module
+    network: Any  # an `nn.Module`; each subclass says which
     likelihood: Literal["categorical", "gaussian"] = "categorical"  # of what `forward` returns
 
     def __init__(
@@ -52,7 +52,7 @@ class GaugedModule(LightningModule, ABC):
         self._optimizer, self._schedule = optimizer or DDCAdam, schedule
         self._kinds, self._decay_vectors = gauges, decay_vectors
         self._loss_dtype: torch.dtype = getattr(torch, loss_dtype)
-        self._means: dict[str, MeanMetric] = {}
+        self._means: dict[str, Metric] = {}
         self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
 
     @abstractmethod
@@ -131,7 +131,7 @@ class GaugedModule(LightningModule, ABC):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             # Lightning validates before it stops, so the last weights are always evaluated.
             trainer.should_stop |= last
-            if last or step % trainer.log_every_n_steps == 0:
+            if last or step % trainer.log_every_n_steps == 0:  # pyright: ignore[reportAttributeAccessIssue]
                 self._log_training(scores, step)
         losses = scores["loss"]
         if trainer.world_size == 1:

@@ -69,7 +69,7 @@ class Jepa(DigitArithmetic):
             head = AdditivePredictor(LATENT)
         else:
             raise ModelError(f"The additive predictor has no angles, but angles is {angles!r}.")
-        self.network = LatentModel(digit_encoder(encoder), head, spherical=True)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.network = LatentModel(digit_encoder(encoder), head, spherical=True)
         self.target = copy.deepcopy(self.network.encoder).requires_grad_(False)
         self.register_buffer("class_sums", torch.zeros(10, LATENT))
         self._ema, self._floor, self._consistency = ema, variance_floor, consistency_weight

@@ -63,7 +63,7 @@ class PrimeRows(GaugedModule):
         elif embedding == "base10":
             features = FourierEmbedding([[10, 10**2, 10**3], [10**4, 10**5, 10**6]])
             self.row_names, self.factor_rows = ["low", "high"], [False, False]
-        self.network = RowNetwork(features, num_classes, gated=sparsity > 0)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.network = RowNetwork(features, num_classes, gated=sparsity > 0)
         self._sparsity, self._sparsity_start = sparsity, sparsity_start
 
     def example_input(self) -> Tensor:

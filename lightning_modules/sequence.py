@@ -41,7 +41,7 @@ class SequenceClassifier(GaugedModule):
             features = PrimeFourierEmbedding(fourier_primes)
             projection = nn.Linear(features.rows * features.row_size, transformer.width, bias=False)
             embedding = nn.Sequential(features, nn.Flatten(-2), projection)
-        self.network = Transformer(vocab_size, context, num_classes, transformer, "last", embedding)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.network = Transformer(vocab_size, context, num_classes, transformer, "last", embedding)
 
     def example_input(self) -> Tensor:
         tokens = torch.arange(4 * self.context, device=self.device) % self.network.vocab_size

@@ -123,8 +123,10 @@ class BodyFrameTopK(Eigenbasis):
         values = self.shared["values"]
         dead = values <= DEAD_EIGENVALUE * values.amax(-1, keepdim=True)
         dead = (dead * self.action.mask(values).diagonal())[:, :, None, :, None]
-        parts = [self.action.split(self.member, x) for x in (direction, self.state["exp_avg"])]
-        return super().leave(self.action.join(self.member, torch.lerp(*parts, dead), direction))
+        adapted, plain = (
+            self.action.split(self.member, x) for x in (direction, self.state["exp_avg"])
+        )
+        return super().leave(self.action.join(self.member, adapted.lerp(plain, dead), direction))
 
 
 class HeadScalar(Coordinates):

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,19 @@ def _seed_and_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["gaugelab"])
-    monkeypatch.setattr("sys.path", list(os.sys.path))
+    monkeypatch.setattr("sys.path", list(sys.path))
     environment = dict(os.environ)
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def _render_figures_only_on_request(request, monkeypatch):
+    """Rendering is most of a tiny run's time. Figures are still built."""
+    if not request.node.get_closest_marker("figures"):
+        for module in ("gaugelab.callbacks.scheduled", "gaugelab.cli.record"):
+            monkeypatch.setattr(f"{module}.publish_figure", lambda *_: None)
 
 
 @pytest.fixture

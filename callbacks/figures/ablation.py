@@ -15,7 +15,7 @@ def ablation_map(
 ) -> Figure:
     """Falls in accuracy, [cases, rows], with the cells where `factors` is true framed."""
     figure, ((axis,),) = panels(1, 1, 0.9 + 0.26 * len(cases))
-    image = axis.imshow(drops, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    image = axis.imshow(drops.numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for y, line in enumerate(drops.tolist()):
         for x, drop in enumerate(line):
             colour = "white" if drop > 0.5 else "black"

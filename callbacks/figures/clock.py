@@ -50,7 +50,7 @@ def neuron_maps(
         first = 0 if prefix else int(group.tokens.min())
         span = (first - 0.5, first + min(corner, len(group)) - 0.5)
         for axis, image in zip(row, images[:, :corner, :corner], strict=True):
-            axis.imshow(image, origin="lower", extent=span * 2, interpolation="nearest")
+            axis.imshow(image.numpy(), origin="lower", extent=span * 2, interpolation="nearest")
             axis.set_xlabel(f"{prefix}$b$")
             axis.spines[:].set_visible(False)
         row[0].set_ylabel(f"{prefix}$a$")

@@ -21,7 +21,7 @@ def prototype_ring(components: Tensor, shares: Tensor, cosines: Tensor) -> Figur
     ring.set(xlabel=f"PC 1 ({shares[0]:.0%})", ylabel=f"PC 2 ({shares[1]:.0%})")
     ring.set_aspect("equal", adjustable="datalim")
     ring.margins(0.1)
-    image = matrix.imshow(cosines, cmap="RdBu_r", vmin=-1, vmax=1)
+    image = matrix.imshow(cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
     matrix.set(
         xticks=range(len(cosines)), yticks=range(len(cosines)), xlabel="digit", ylabel="digit"
     )

@@ -1,7 +1,8 @@
 # One search over learning rate and decay for DDCAdam and AdamW on the synthetic tasks
 seeds: [0]
 variants:
-  ddc: {}
+  ddc:
+    model.optimizer.scale_step: fold
   ddc_log_norm:
     model.optimizer.scale_step: log_norm
   adamw:

@@ -62,7 +62,7 @@ def find_gauges(
             kept.append(gauge)
             for block in gauge.blocks:
                 moving[block.parameter].append(gauge)
-    position = {parameter: index for index, parameter in enumerate(model.parameters())}
+    position: dict[Tensor, int] = {p: index for index, p in enumerate(model.parameters())}
     kept.sort(key=lambda gauge: position[gauge.blocks[0].parameter])
     return Gauges(kept, unwrap(model))
 

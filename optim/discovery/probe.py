@@ -35,10 +35,10 @@ class Probe:
         if dtype not in AGREEMENT:
             raise GaugeError(f"Gauges are confirmed in float64 or float32, not {dtype}.")
         self.model, self.logits = unwrap(model), logits
-        self.names = {parameter: name for name, parameter in self.model.named_parameters()}
+        self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self._inputs, self.dtype, self._gain = inputs, dtype, gain
         self._seeds = {p: seed for seed, p in enumerate(self.names) if p.requires_grad}
-        uses = Counter(p for _, p in self.model.named_parameters(remove_duplicate=False))
+        uses = Counter[Tensor](p for _, p in self.model.named_parameters(remove_duplicate=False))
         tables = (m.weight for m in self.model.modules() if isinstance(m, nn.Embedding))
         self._tables = {table for table in tables if uses[table] == 1}  # a tied one is a head too
         self._stand_ins: dict[Tensor, Tensor] = {}

@@ -120,7 +120,7 @@ class Gauges(Sequence[Gauge]):
         return f"{count}, {directions:,} dead directions, {self.coverage:.0%} of the parameters"
 
     def __repr__(self) -> str:
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
         rows = [("kind", "dimension", "moves")] if self else []
         for gauge in self:
             moves = (names[b.parameter].removesuffix(".weight") + b.span for b in gauge.blocks)

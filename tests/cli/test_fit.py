@@ -44,6 +44,7 @@ OFF = ["--fisher=null", "--drift=null", "--spectrum=null"]
 @pytest.mark.parametrize(
     "config", [pytest.param(c, marks=[pytest.mark.slow] * (c == "jepa-resnet")) for c in CONFIGS]
 )
+@pytest.mark.figures
 def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     found = fit(config, steps=4)
     tags, figures = (text.split() for text in BY_FAMILY[config.partition("-")[0]])

@@ -50,7 +50,8 @@ MISTAKES = {
 def refusal(args):
     with pytest.raises(SystemExit) as caught:
         main(args)
-    assert isinstance(message := caught.value.code, str)
+    message = caught.value.code
+    assert isinstance(message, str)
     assert len(message) < 500
     return message
 
