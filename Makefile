@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-all lint bench
+.PHONY: run test test-all lint bench gpu-check
 
 run: $(VENV)/has-base  ## train the main job
 	$(BIN)/gaugelab fit -c clock
@@ -22,6 +22,20 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/grokking_step.py
 	$(BIN)/python benchmarks/optimizer_step.py
 	$(BIN)/python benchmarks/discovery.py
+
+# `make gpu-check OFFLINE=1` uses $(PYTHON) and the packages it already has, and no network.
+ifdef OFFLINE
+gpu-check: GPU_PYTHON := PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON)
+else
+gpu-check: GPU_PYTHON := $(BIN)/python
+gpu-check: $(VENV)/has-test $(VENV)/has-bench
+endif
+gpu-check:
+	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device.')"
+	$(if $(OFFLINE),$(PYTHON) -m pip install --quiet --upgrade --no-index --no-deps --no-build-isolation --target build/site .)
+	$(GPU_PYTHON) -m pytest tests/test_devices.py -k cuda
+	$(GPU_PYTHON) benchmarks/optimizer_step.py
+	$(if $(OFFLINE),,$(GPU_PYTHON) benchmarks/grokking_step.py)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -5,7 +5,8 @@ from .drift import GaugeDrift
 from .errors import MeasurementError
 from .fisher import FisherSpectrum
 from .latent import LatentGeometry
-from .measures.fisher import fisher_spectrum
+from .measures.fisher import fisher_density, fisher_spectrum
+from .measures.layers import layer_spectra
 from .ordinal import OrdinalGeometry
 from .scheduled import ScheduledCallback
 from .sparsity import SpectralSparsity
@@ -19,5 +20,7 @@ __all__ = [
     "RowAblation",
     "ScheduledCallback",
     "SpectralSparsity",
+    "fisher_density",
     "fisher_spectrum",
+    "layer_spectra",
 ]

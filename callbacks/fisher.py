@@ -1,19 +1,26 @@
 """Watch the curvature."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule, Trainer
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..optim import Gauge
+from . import figures
 from .errors import MeasurementError
-from .measures.fisher import check_settings, fisher_spectrum
-from .protocols import Probed, data_of, inputs_of, likelihood_of, symmetries_of
+from .measures.fisher import check_settings, fisher_density, fisher_spectrum
+from .measures.layers import layer_spectra
+from .measures.order import LayerHistory
+from .protocols import Probed, data_of, inputs_of, likelihood_of, symmetries_of, targets_of
 from .scheduled import ScheduledCallback
+
+IGNORED = -100  # the target that torch's cross-entropy skips
 
 
 class FisherSpectrum(ScheduledCallback):
@@ -24,10 +31,15 @@ class FisherSpectrum(ScheduledCallback):
         probe_size: Samples in the probe batch, over all devices.
         canonical: Also measure at the canonical point of the orbit, under `fisher/canonical/`.
             The spectrum depends on the point, so compare optimizers there.
+        density: Also draw the spectral density, whenever figures are drawn.
+        layers: Also log each linear layer's Fisher factor and activations at the canonical point,
+            and the singular orders that can be read from them so far.
         tolerance: The relative accuracy of each eigenvalue. `fisher/residual` is what was reached.
-        trace_samples: Random vectors for the trace. `fisher/trace_error` is its standard error.
+        trace_samples: Random vectors for the trace, and for each layer's factor.
+        chunk_size: Samples at a time on each device; by default as many as give 2^24 outputs.
         every: Fire at multiples of this step.
         per_decade: Fire this many times for each factor of ten in the step.
+        figures_every: Draw figures at multiples of this step, besides at the end.
     """
 
     def __init__(
@@ -35,56 +47,105 @@ class FisherSpectrum(ScheduledCallback):
         top_k: int = 5,
         probe_size: int = 256,
         canonical: bool = False,
+        density: bool = False,
+        layers: bool = False,
         tolerance: float = 1e-3,
         trace_samples: int = 8,
+        chunk_size: int | None = None,
         every: int | None = None,
         per_decade: int | None = None,
+        figures_every: int | None = None,
     ) -> None:
-        super().__init__(every, per_decade)
+        super().__init__(every, per_decade, figures_every)
         check_settings(top_k, trace_samples, tolerance)
-        if probe_size < 1:
-            raise MeasurementError(f"probe_size must be positive, not {probe_size}.")
-        self.top_k, self.probe_size, self.canonical = top_k, probe_size, canonical
+        if min(probe_size, 1 if chunk_size is None else chunk_size) < 1:
+            raise MeasurementError("probe_size and chunk_size must be positive.")
+        self.top_k, self.probe_size, self.chunk_size = top_k, probe_size, chunk_size
+        self.canonical, self.density, self.layers = canonical, density, layers
         self.tolerance, self.trace_samples = tolerance, trace_samples
-        self._first_batch: Any = None  # the probe, where the data offers none
-        self._frames: dict[str, Sequence[Gauge]] = {"fisher": ()}
+        self._first_batch: Any = None  # inputs and mask: the probe, where the data offers none
+        self._gauges: Sequence[Gauge] = ()
+        self._history = LayerHistory()
+        self._profiles: dict[str, dict[str, float]] = {}
 
     def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
-        inputs = inputs_of(batch)
+        inputs, targets = inputs_of(batch), targets_of(batch)
         if self._first_batch is None and not isinstance(data_of(trainer), Probed):
+            mask = targets != IGNORED if targets is not None and IGNORED in targets else None
             with torch.inference_mode(False):
-                head = tree_map_only(Tensor, lambda x: x[: self.probe_size].cpu().clone(), inputs)
+                head = tree_map_only(
+                    Tensor, lambda x: x[: self.probe_size].cpu().clone(), (inputs, mask)
+                )
                 self._first_batch = trainer.strategy.broadcast(head)
-        if self.canonical:
-            self._frames["fisher/canonical"] = symmetries_of(module, inputs)
+        if self.canonical or self.layers:
+            self._gauges = symmetries_of(module, inputs)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        data = data_of(trainer)
-        inputs = (
-            data.probe_inputs(self.probe_size) if isinstance(data, Probed) else self._first_batch
-        )
-        values = {}
-        for prefix, gauges in self._frames.items():
-            found = fisher_spectrum(
-                module,
-                move_data_to_device(inputs, module.device),
-                top_k=self.top_k,
-                likelihood=likelihood_of(module),
-                gauges=gauges,
-                tolerance=self.tolerance,
-                trace_samples=self.trace_samples,
-                distributed=trainer.world_size > 1,
-            )
+        probe, values = self._probe(trainer, module), {}
+        accuracy = {"tolerance": self.tolerance, "trace_samples": self.trace_samples}
+        frames = {"fisher": ()} | ({"fisher/canonical": self._gauges} if self.canonical else {})
+        for prefix, gauges in frames.items():
+            found = fisher_spectrum(module, top_k=self.top_k, gauges=gauges, **accuracy, **probe)
             for rank, eigenvalue in enumerate(found.eigenvalues.tolist(), 1):
                 values[f"{prefix}/lambda_{'max' if rank == 1 else rank}"] = eigenvalue
             relative = (found.residuals / found.eigenvalues).nan_to_num(0, 0)
             values[f"{prefix}/residual"] = float(relative.max())
             values[f"{prefix}/trace"] = found.trace
             values[f"{prefix}/trace_error"] = found.trace_error
-        return values
+        return values | (self._measure_layers(trainer, module, probe) if self.layers else {})
+
+    def before_figures(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.density:
+            gauges = self._gauges if self.canonical else ()
+            self._density = fisher_density(module, gauges=gauges, **self._probe(trainer, module))
+
+    def figures(self, trainer: Trainer, module: LightningModule) -> Iterator[tuple[str, Figure]]:
+        if self.density:
+            yield "fisher_density", figures.spectral_density(*self._density)
+        if self._profiles:
+            yield "fisher_layers", figures.layer_profiles(self._profiles)
+            yield "singular_orders", figures.order_table(self._history.fits())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first_batch": self._first_batch}
+        return {"first_batch": self._first_batch, "history": self._history.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_batch = state_dict["first_batch"]
+        self._history = LayerHistory(state_dict["history"])
+
+    def _probe(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
+        data = data_of(trainer)
+        probe = (data.probe_inputs(self.probe_size), None) if isinstance(data, Probed) else None
+        inputs, mask = move_data_to_device(probe or self._first_batch, module.device)
+        return {
+            "inputs": inputs,
+            "mask": mask,
+            "likelihood": likelihood_of(module),
+            "chunk_size": self.chunk_size,
+            "distributed": trainer.world_size > 1,
+        }
+
+    def _measure_layers(
+        self, trainer: Trainer, module: LightningModule, probe: dict[str, Any]
+    ) -> dict[str, float]:
+        spectra = layer_spectra(module, samples=self.trace_samples, gauges=self._gauges, **probe)
+        spectra = {name.removeprefix("network."): layer for name, layer in spectra.items()}
+        self._profiles = {name: self._history.add(name, layer) for name, layer in spectra.items()}
+        values = {
+            f"fisher/{key}/{name}": value
+            for name, profile in self._profiles.items()
+            for key, value in profile.items()
+        }
+        if trainer.state.fn != "fit":  # one point is no trajectory
+            return values
+        cells = {
+            f"{o}/{name}": fit
+            for name, fits in self._history.fits().items()
+            for o, fit in fits.items()
+        }
+        for cell, fit in cells.items():
+            values[f"fisher/order/{cell}"] = fit.order or math.nan  # not readable
+            values[f"fisher/order_r2/{cell}"] = fit.r2
+        values["fisher/cells"] = len(cells)
+        values["fisher/readable_cells"] = sum(fit.order is not None for fit in cells.values())
+        return values

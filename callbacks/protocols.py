@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..optim import Gauge, find_gauges
 from .errors import MeasurementError
-from .measures.fisher import Likelihood
+from .measures.probe import Likelihood
 
 P = TypeVar("P")
 
@@ -110,6 +110,15 @@ def inputs_of(batch: Any) -> Any:
         return dict(batch)
     inputs = batch[0] if isinstance(batch, tuple | list) else batch
     return tuple(inputs) if isinstance(inputs, list) else inputs
+
+
+def targets_of(batch: Any) -> Tensor | None:
+    """A dict batch's `labels`, else its second entry, if that is a tensor of classes."""
+    if isinstance(batch, Mapping):
+        targets = batch.get("labels")
+    else:
+        targets = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    return targets if isinstance(targets, Tensor) and not targets.is_floating_point() else None
 
 
 def likelihood_of(module: LightningModule) -> Likelihood:

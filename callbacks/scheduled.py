@@ -47,6 +47,9 @@ class ScheduledCallback(Callback, ABC):
     def measure(self, trainer: Trainer, module: LightningModule) -> Mapping[str, float]:
         """Values by tag. Called on every rank."""
 
+    def before_figures(self, trainer: Trainer, module: LightningModule) -> None:
+        """Work that only figures need, but that takes every rank."""
+
     def figures(self, trainer: Trainer, module: LightningModule) -> Iterator[tuple[str, Figure]]:
         """Figures by name, of the latest measurement. Called on rank zero alone."""
         return iter(())
@@ -114,6 +117,7 @@ class ScheduledCallback(Callback, ABC):
                 for logger in trainer.loggers:
                     logger.log_metrics(values, step)
             if draw:
+                self.before_figures(trainer, module)
                 folder = Path(trainer.log_dir or ".") / "figures"  # a collective, on every rank
                 if trainer.is_global_zero:
                     for name, figure in self.figures(trainer, module):

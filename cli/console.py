@@ -18,6 +18,8 @@ from ..optim import DDC
 FINDINGS = (
     ("held out", "accuracy {val/accuracy:.2%}"),
     ("loss", "{val/loss:.3g} held out, {train/loss:.3g} on the last batch"),
+    ("gap", "{val/gap:.3f} nats between held-out and training text"),
+    ("top-5", "accuracy {val/top5_accuracy:.2%}"),
     ("grokked", "at step {grok/step:.0f}"),
     (
         "embedding",
@@ -47,6 +49,7 @@ FINDINGS = (
     ("beyond", "accuracy {ablation/beyond_range_accuracy:.2%} outside the training range"),
     ("drift", "{gauge/rescale/drift:.1e} along the rescale gauge"),
     ("drift", "{gauge/norm_scale/drift:.1e} along the norm-scale gauge"),
+    ("orders", "{fisher/readable_cells:.0f} of {fisher/cells:.0f} cells readable"),
     ("Fisher", "top eigenvalue {fisher/lambda_max:.3g}, trace {fisher/trace:.3g}"),
 )
 _BAR_METRICS = {"train/loss": "loss {:.3g}", "val/accuracy": "held out {:.1%}"}

@@ -61,10 +61,7 @@ class Run:
                 f"The network has no module {unknown[0]!r}. It has: {', '.join(modules)}."
             )
         found: dict[str, Tensor] = {}
-        with isolated(network), torch.no_grad(), ExitStack() as hooks:
-            for module in network.modules():
-                if hasattr(module, "tuned"):  # the tuned path skips positions
-                    module.tuned = False  # pyright: ignore[reportArgumentType]
+        with isolated(network, plain=True), torch.no_grad(), ExitStack() as hooks:
             for name in names or modules:
                 keep = lambda _, __, output, name=name: found.update({name: output})  # noqa: E731
                 hooks.enter_context(modules[name].register_forward_hook(keep))

@@ -32,6 +32,7 @@ SIZES = (
     "outputs",
     "seen",
     "unseen",
+    "image_size",
 )  # what a model learns from its data
 
 # One stream of steps; the run's own callbacks do the checkpoints and the printing.

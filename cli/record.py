@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from ..callbacks.figures import training_curves
+from ..callbacks.protocols import data_of
 from ..callbacks.scheduled import publish_figure
 from .errors import RunError
 from .events import RunLogger, read_curves
@@ -42,6 +43,9 @@ class Record(Callback):
                     file.write(saved.encode())
             with replacing(self.folder.config) as file:
                 file.write(self._settings.encode())
+            if classes := getattr(data_of(trainer), "classes", None):  # "ImageNet-100" is ambiguous
+                with replacing(self.folder.path / "classes.txt") as file:
+                    file.write("".join(f"{name}\n" for name in classes).encode())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:

@@ -13,21 +13,21 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCAdam
       init_args:
-        lr: 3.0e-3
+        lr: 2.0e-3
         weight_decay: 0.1
     schedule:
       class_path: gaugelab.optim.WarmupDecay
       init_args:
         warmup_steps: 100
 trainer:
-  max_steps: 2500
+  max_steps: 4000
   val_check_interval: 500
 latent:
   every: 50
 drift:
   per_decade: 2
 fisher:
-  every: 500
+  every: 1000
   probe_size: 64
 snapshots:
   per_decade: 2

@@ -1,6 +1,7 @@
 """The tasks."""
 
 from .errors import DataError
+from .images import ImageFolders
 from .mnist import MnistArithmetic
 from .modular import ModularTable
 from .operations import Operation
@@ -8,9 +9,11 @@ from .ordinal import OrdinalPairs
 from .stream import StreamDataModule, TensorDataModule
 from .sums import IntegerSums
 from .teacher import TeacherRegression
+from .text import TextFile
 
 __all__ = [
     "DataError",
+    "ImageFolders",
     "IntegerSums",
     "MnistArithmetic",
     "ModularTable",
@@ -19,4 +22,5 @@ __all__ = [
     "StreamDataModule",
     "TeacherRegression",
     "TensorDataModule",
+    "TextFile",
 ]

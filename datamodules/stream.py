@@ -1,8 +1,8 @@
 """The base of every task: one endless stream of training batches, fixed by a seed and the step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, starmap
 from typing import Any, Literal
 
 import numpy as np
@@ -35,6 +35,7 @@ class StreamDataModule(LightningDataModule, ABC):
     """
 
     eval_batch_size = 4096
+    on_device = True  # else batches are made on the CPU, and Lightning moves them
 
     def __init__(self, batch_size: int | None) -> None:
         super().__init__()
@@ -55,6 +56,16 @@ class StreamDataModule(LightningDataModule, ABC):
         """This rank's `share` of a step's samples. Override it to draw more, using `step`."""
         return self.batch("train", indices[share])
 
+    def load(
+        self, make: Callable[..., Batch], requests: Iterable[tuple[Any, ...]]
+    ) -> Iterator[Batch]:
+        """`make(*request)` for each request, in order. Override it to use workers."""
+        return starmap(make, requests)
+
+    def fingerprint(self) -> Any:
+        """Plain values that tell whether the files behind a run are still the same data."""
+        return None
+
     def split(self, split: Split) -> Batch:
         """A whole split as one batch."""
         return self.batch(split, torch.arange(self.size(split), device=self.device))
@@ -66,7 +77,9 @@ class StreamDataModule(LightningDataModule, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        if self.trainer and self.on_device:
+            return self.trainer.strategy.root_device
+        return torch.device("cpu")
 
     def train_dataloader(self) -> "Batches":
         if self.trainer:
@@ -74,7 +87,7 @@ class StreamDataModule(LightningDataModule, ABC):
         total = self.size("train")
         size = min(total, self.batch_size or total)
         share = self._share(size, "a training batch")
-        return Batches(lambda: self._train_batches(total, size, share))
+        return Batches(lambda: self.load(self.train_batch, self._requests(total, size, share)))
 
     def val_dataloader(self) -> "Batches":
         return self._eval_batches("val")
@@ -86,15 +99,19 @@ class StreamDataModule(LightningDataModule, ABC):
         return self._eval_batches("test")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"order_seed": self.order_seed}
+        return {"order_seed": self.order_seed, "fingerprint": self.fingerprint()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["fingerprint"] != self.fingerprint():
+            raise DataError(
+                "This is not the data that the run was trained on: its size or classes differ."
+            )
         self.order_seed = state_dict["order_seed"]
 
     def __str__(self) -> str:
         return type(self).__name__  # Lightning's would build every loader to describe it
 
-    def _train_batches(self, total: int, size: int, share: slice) -> Iterator[Batch]:
+    def _requests(self, total: int, size: int, share: slice) -> Iterator[tuple[Tensor, slice, int]]:
         trainer = self.trainer
         first = trainer.global_step * trainer.accumulate_grad_batches if trainer else 0
         epoch, used = divmod(first * size, total)
@@ -104,7 +121,7 @@ class StreamDataModule(LightningDataModule, ABC):
             if len(waiting) < size:
                 waiting = torch.cat([waiting, next(shuffles)])
             indices, waiting = waiting[:size], waiting[size:]
-            yield self.train_batch(indices, share, step)
+            yield indices.clone(), share, step  # a view would take the whole shuffle to a worker
 
     def _shuffle(self, total: int, size: int, epoch: int) -> Tensor:
         if size == total:
@@ -116,7 +133,7 @@ class StreamDataModule(LightningDataModule, ABC):
         mine = torch.arange(total, device=self.device)[self._share(total, f"the {split} split")]
         # Every rank takes the same number of batches, in case the model synchronises buffers.
         chunks = mine.tensor_split(-(-(total // self._ranks[1]) // self.eval_batch_size))
-        return Sized(lambda: (self.batch(split, chunk) for chunk in chunks), len(chunks))
+        return Sized(lambda: self.load(self.batch, [(split, c) for c in chunks]), len(chunks))
 
     @property
     def _ranks(self) -> tuple[int, int]:

@@ -5,15 +5,19 @@ from .base import GaugedModule
 from .errors import ModelError
 from .grokking import Grokking
 from .jepa import Jepa
+from .language import LanguageModel
 from .ordinal import Ordinal
 from .pfe import PrimeRows
 from .regression import Regression
 from .sequence import SequenceClassifier
+from .vision import ImageClassifier
 
 __all__ = [
     "GaugedModule",
     "Grokking",
+    "ImageClassifier",
     "Jepa",
+    "LanguageModel",
     "ModelError",
     "Ordinal",
     "PrimeRows",

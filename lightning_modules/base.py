@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from .errors import ModelError
 from .hyperparameters import plain
 
 Scores = dict[str, Tensor]  # by name, one value for each sample that counts towards it
+_SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
 
 class GaugedModule(LightningModule, ABC):
@@ -34,6 +36,7 @@ class GaugedModule(LightningModule, ABC):
         decay_vectors: Whether weight decay also reaches gains and biases.
         loss_dtype: The precision of the softmax. In float32 it saturates once the training set is
             memorised, which changes when grokking happens.
+        compile: Whether to train through `torch.compile`. Measurements stay eager.
     """
 
     network: Any  # an `nn.Module`; each subclass says which
@@ -46,12 +49,14 @@ class GaugedModule(LightningModule, ABC):
         gauges: Sequence[Kind] = KINDS,
         decay_vectors: bool = False,
         loss_dtype: Literal["float32", "float64"] = "float32",
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
         self._optimizer, self._schedule = optimizer or DDCAdam, schedule
         self._kinds, self._decay_vectors = gauges, decay_vectors
         self._loss_dtype: torch.dtype = getattr(torch, loss_dtype)
+        self._compile = compile
         self._means: dict[str, Metric] = {}
         self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
 
@@ -71,10 +76,13 @@ class GaugedModule(LightningModule, ABC):
         """`score`, where training needs less or other things than evaluation."""
         return self.score(batch)
 
+    def widen(self, logits: Tensor) -> Tensor:
+        """`logits` in the loss's precision, or better."""
+        return logits.to(torch.promote_types(logits.dtype, self._loss_dtype))
+
     def classify(self, logits: Tensor, targets: Tensor) -> Scores:
-        wide = logits.to(torch.promote_types(logits.dtype, self._loss_dtype))
         return {
-            "loss": F.cross_entropy(wide, targets, reduction="none"),
+            "loss": F.cross_entropy(self.widen(logits), targets, reduction="none"),
             "accuracy": logits.argmax(-1) == targets,
         }
 
@@ -88,6 +96,15 @@ class GaugedModule(LightningModule, ABC):
         logits = self.likelihood == "categorical"
         return find_gauges(self.network, self.example_input(), logits=logits)
 
+    def setup(self, stage: str) -> None:
+        if isinstance(strategy := self.trainer.strategy, _SHARDING):
+            raise ModelError(
+                f"{type(strategy).__name__} shards parameters, which the optimizers and the "
+                "callbacks do not support. Use --trainer.strategy=ddp."
+            )
+        if self._compile and stage == "fit":
+            self.network.compile()
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups = param_groups(self.network, decay_vectors=self._decay_vectors)
         try:
@@ -96,6 +113,7 @@ class GaugedModule(LightningModule, ABC):
             raise ModelError(str(error)) from error
         if isinstance(optimizer, DDC):
             optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
+            optimizer.share_work = self.trainer.world_size > 1
             if clip := self.trainer.gradient_clip_val:
                 if self.trainer.gradient_clip_algorithm == "value":
                     raise ModelError("Clipping by value breaks every gauge; clip by norm.")

@@ -35,7 +35,6 @@ class SequenceClassifier(GaugedModule):
         **training: Any,
     ) -> None:
         super().__init__(**training)
-        self.context = context
         embedding = None
         if fourier_primes is not None:
             features = PrimeFourierEmbedding(fourier_primes)
@@ -44,8 +43,7 @@ class SequenceClassifier(GaugedModule):
         self.network = Transformer(vocab_size, context, num_classes, transformer, "last", embedding)
 
     def example_input(self) -> Tensor:
-        tokens = torch.arange(4 * self.context, device=self.device) % self.network.vocab_size
-        return tokens.view(4, self.context)
+        return self.network.example_tokens()
 
     def token_embeddings(self) -> Tensor:
         """One row a token, [vocabulary, width]."""

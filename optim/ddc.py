@@ -37,6 +37,8 @@ class DDC(Optimizer):
             gradient would depend on the point of the orbit.
         tolerance: Warn when a frozen gauge's gradient cancels no better than this. The default is
             above what bfloat16 round-off leaves.
+        share_work: Under DDP, have the ranks divide Muon's and Shampoo's matrix functions among
+            them. Every rank of the default process group must then step the same model.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class DDC(Optimizer):
         refresh_every: int = 10,
         max_grad_norm: float | None = None,
         tolerance: float = 0.05,
+        share_work: bool = False,
     ) -> None:
         check_choice("rotation", rotation, get_args(Construction))
         check_choice("scale_step", scale_step, get_args(ScaleStep))
@@ -61,6 +64,7 @@ class DDC(Optimizer):
         self.options = Options(rotation, scale_step, vertical, refresh_every)
         self.max_grad_norm = max_grad_norm
         self.tolerance = tolerance
+        self.share_work = share_work
         self._warned = False
         super().__init__(params, defaults)
         self.gauges = gauges
@@ -149,7 +153,7 @@ class DDC(Optimizer):
                     self.state[parameter] = deepcopy(state_dict["state"][index])
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("options", "max_grad_norm", "tolerance", "_warned", "_gauges")
+        names = ("options", "max_grad_norm", "tolerance", "share_work", "_warned", "_gauges")
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

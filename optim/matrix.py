@@ -1,9 +1,11 @@
 """What Muon and Shampoo share: a matrix rule for hidden weights, and Adam for the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .ddc import DDC, check_choice, check_range
@@ -43,6 +45,17 @@ class MatrixDDC(DDC, ABC):
         else:
             factor = 0.2 * max(rows, columns) ** 0.5
         return (factor * self.whiten(momentum, matrix, state, settings, step)).reshape(grad.shape)
+
+    def shared(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+        """`function` of some [n, ...] tensors, shaped like the first; each rank does its part."""
+        if not self.share_work:
+            return function(*stacks)
+        mine = slice(dist.get_rank(), None, dist.get_world_size())
+        result = torch.zeros_like(stacks[0], memory_format=torch.contiguous_format)
+        if len(result[mine]):
+            result[mine] = function(*(stack[mine] for stack in stacks))
+        dist.all_reduce(result)  # adding zeros is exact, so every rank ends with the same bits
+        return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if "role" not in param_group:

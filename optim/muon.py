@@ -84,4 +84,4 @@ class DDCMuon(MatrixDDC):
     def whiten(
         self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
     ) -> Tensor:
-        return newton_schulz(momentum, settings["ns_steps"])
+        return self.shared(lambda part: newton_schulz(part, settings["ns_steps"]), momentum)

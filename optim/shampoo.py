@@ -84,6 +84,11 @@ class DDCShampoo(MatrixDDC):
     ) -> Tensor:
         sides = {"left": grad, "right": grad.mT}
         sides = {name: g for name, g in sides.items() if g.shape[1] <= settings["max_dim"]}
+
+        def refreshed(root: Tensor, factor: Tensor) -> Tensor:
+            fresh = inverse_root(factor, 2 * len(sides), settings["damping"])
+            return root if fresh is None else fresh
+
         for name, g in sides.items():
             outer = g @ g.mT
             factor = buffer(state, f"{name}_factor", outer)
@@ -92,8 +97,7 @@ class DDCShampoo(MatrixDDC):
                 state[f"{name}_root"] = torch.diag_embed(torch.ones_like(outer[:, 0]))
             root = state[f"{name}_root"]
             if (step - 1) % self.options.refresh_every == 0:
-                fresh = inverse_root(factor, 2 * len(sides), settings["damping"])
-                root.copy_(root if fresh is None else fresh)
+                root.copy_(self.shared(refreshed, root, factor))
             momentum = root @ momentum if name == "left" else momentum @ root
         norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
         return momentum * (min(grad.shape[1:]) ** 0.5 / norm)

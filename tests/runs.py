@@ -8,16 +8,31 @@ import sys
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from gaugelab import configs
 from gaugelab.cli.main import main
+from gaugelab.datamodules.image_files import read_classes
 
 CONFIGS = list(configs.descriptions())
+LARGE = ("jepa-resnet", "lm", "vit-imagenet100")  # their models are not shrunk
 _SMALL = {
     "clock": ["--data.modulus=13", "--data.batch_size=21", "--model.transformer.width=16"],
     "synthetic": ["--data.samples=101", "--data.batch_size=21"],
     "ordinal": ["--data.num_items=8"],
     "pfe": ["--data.pairs=203", "--data.batch_size=21", "--model.primes=[3,5,7,11]"],
+    "lm": [
+        "--data.path=text.txt",
+        "--data.context=8",
+        "--data.batch_size=5",
+        "--data.val_windows=11",
+    ],
+    "vit": [
+        "--data.root=images",
+        "--data.image_size=32",
+        "--data.batch_size=5",
+        "--data.num_workers=0",
+    ],
     "jepa": ["--data.val_size=11", "--data.batch_size=5"],
 }
 
@@ -27,6 +42,10 @@ def small(config, *options, steps=6):
     family = config.partition("-")[0]
     if family == "jepa":
         miniature_mnist(Path("data"))
+    elif family == "lm":
+        Path("text.txt").write_text("".join(f"{n} times 7 is {7 * n}.\n" for n in range(60)))
+    elif family == "vit":
+        miniature_images(Path("images"), 100 if config == "vit-imagenet100" else 7)
     trainer = [
         f"max_steps={steps}",
         "val_check_interval=3",
@@ -34,8 +53,9 @@ def small(config, *options, steps=6):
         "accelerator=cpu",
     ]
     probe = ["top_k=2", "probe_size=7", "every=3", "per_decade=null", "trace_samples=2"]
-    if config == "jepa-resnet":
-        probe = ["top_k=1", "probe_size=2", "every=100", "tolerance=0.5", "trace_samples=2"]
+    if config in LARGE:
+        probe = ["top_k=1", "probe_size=3", "every=100", "tolerance=0.5", "trace_samples=2"]
+        trainer.append("precision=32")  # bfloat16 is very slow on a CPU without it
     shrunk = [
         *(f"--trainer.{x}" for x in trainer),
         *(f"--fisher.{x}" for x in probe),
@@ -73,6 +93,18 @@ def summary(run_dir):
 
 def weights(run_dir):
     return torch.load(Path(run_dir, "checkpoints/last.ckpt"), weights_only=True)["state_dict"]
+
+
+def miniature_images(root, classes):
+    """ImageNet's layout, with the first classes of the real list. Each has its own colour."""
+    rng = torch.Generator().manual_seed(0)
+    for name in read_classes(root, "cmc")[:classes] * (not root.exists()):
+        colour = torch.randint(200, (3,), generator=rng)
+        for split, count in (("train", 2), ("val", 1)):
+            (root / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = colour + torch.randint(55, (40 + 9 * index, 44, 3), generator=rng)
+                Image.fromarray(pixels.byte().numpy()).save(root / split / name / f"{index}.JPEG")
 
 
 def miniature_mnist(root, sizes=(("train", 71), ("t10k", 23))):

@@ -3,6 +3,7 @@
 from .ablation import ablation_map
 from .clock import neuron_maps, singular_vectors, spectra
 from .curves import training_curves
+from .fisher import layer_profiles, order_table, spectral_density
 from .latent import angle_history, prototype_ring
 from .ordinal import distance_effect, number_line
 from .style import save
@@ -11,11 +12,14 @@ __all__ = [
     "ablation_map",
     "angle_history",
     "distance_effect",
+    "layer_profiles",
     "neuron_maps",
     "number_line",
+    "order_table",
     "prototype_ring",
     "save",
     "singular_vectors",
     "spectra",
+    "spectral_density",
     "training_curves",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 class Krylov(NamedTuple):
     eigenvalues: Tensor  # the top k, falling
     residuals: Tensor  # an upper bound on the error of each
+    shares: Tensor  # of the starting vector's energy, at each
     basis: list[Tensor]  # orthonormal, in blocks of rows
     trace: float  # of the operator within that basis
 
@@ -18,18 +19,23 @@ _BLOCK = 16  # basis vectors allocated at a time
 
 
 def lanczos(
-    operator: Callable[[Tensor], Tensor], like: Tensor, k: int, tolerance: float, max_steps: int
+    operator: Callable[[Tensor], Tensor],
+    like: Tensor,
+    k: int,
+    tolerance: float,
+    max_steps: int,
+    seed: int = 0,
 ) -> Krylov:
     """Iterate until each of the top `k` has a residual below `tolerance` times its value.
 
     Like every single-vector method, this may list an exactly repeated eigenvalue too few times.
     """
-    rng = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(seed)
     eps, steps = torch.finfo(like.dtype).eps, min(max_steps, len(like))
     blocks: list[Tensor] = []
     basis: list[Tensor] = []
     tridiagonal = torch.zeros(steps + 1, steps + 1, dtype=torch.float64)
-    values = residuals = tridiagonal[0, :0]
+    values = residuals = shares = tridiagonal[0, :0]
     vector = None
     for step in range(steps):
         restarted = vector is None
@@ -46,6 +52,7 @@ def lanczos(
         beta = float(vector.double().norm())
         ritz, vectors = torch.linalg.eigh(tridiagonal[: step + 1, : step + 1])
         values, residuals = ritz.flip(0)[:k].clamp_min(0), beta * vectors[-1].flip(0)[:k].abs()
+        shares = vectors[0].flip(0)[:k].square()
         noise = 10 * eps * float(values[0])
 
         if beta > noise:
@@ -61,8 +68,10 @@ def lanczos(
         else:  # an invariant subspace, which may hide repeats of its eigenvalues
             vector = None
     padding = (0, min(k, len(like)) - len(values))
-    values, residuals = (torch.nn.functional.pad(x, padding) for x in (values, residuals))
-    return Krylov(values, residuals, basis, float(tridiagonal.trace()))
+    values, residuals, shares = (
+        torch.nn.functional.pad(x, padding) for x in (values, residuals, shares)
+    )
+    return Krylov(values, residuals, shares, basis, float(tridiagonal.trace()))
 
 
 def project_off(vector: Tensor, basis: list[Tensor]) -> Tensor:

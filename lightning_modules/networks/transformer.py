@@ -74,7 +74,8 @@ class Transformer(nn.Module):
         embedding: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.vocab_size, self.read_out, self.tuned = vocab_size, read_out, config.tuned
+        self.vocab_size, self.context = vocab_size, context
+        self.read_out, self.tuned = read_out, config.tuned
         self.embedding = embedding or nn.Embedding(vocab_size, config.width)
         self.position = (
             nn.Embedding(context, config.width) if config.positions == "learned" else None
@@ -87,6 +88,11 @@ class Transformer(nn.Module):
                 nn.init.normal_(parameter, std=config.init_std or 0.8 / config.width**0.5)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
+
+    def example_tokens(self) -> Tensor:
+        """A few short sequences, from which to find the gauges."""
+        tokens = torch.arange(4 * min(self.context, 8), device=self.head.weight.device)
+        return tokens.view(4, -1) % self.vocab_size
 
     def forward(self, tokens: Tensor) -> Tensor:
         batch, length = tokens.shape

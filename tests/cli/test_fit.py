@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
-from runs import CONFIGS, finish, fit, small, start, summary, weights
+from runs import CONFIGS, LARGE, finish, fit, small, start, summary, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gaugelab.cli import RunError, load_run
@@ -30,6 +30,11 @@ BY_FAMILY = {
         "spectrum neurons singular_vectors",
     ),
     "synthetic": ("", ""),
+    "lm": ("val/gap val/train_loss gauge/rope_rotation/drift", ""),
+    "vit": (
+        "val/accuracy val/top5_accuracy fisher/stable_rank/head fisher/readable_cells",
+        "fisher_layers singular_orders",
+    ),
     "ordinal": (
         "ordinal/pc1_variance ordinal/rank_correlation ordinal/distance_effect val/peak_accuracy "
         "val/interior_accuracy gauge/logit_shift/drift",
@@ -37,17 +42,19 @@ BY_FAMILY = {
     ),
     "pfe": ("ablation/factor_drop ablation/other_drop ablation/other_drop_swap", "ablation"),
     "jepa": ("val/zero_shot_accuracy val/rollout_accuracy val/accuracy_by_step/+2", "prototypes"),
+    "jepa-supervised": ("val/zero_shot_accuracy", ""),
 }
 OFF = ["--fisher=null", "--drift=null", "--spectrum=null"]
 
 
 @pytest.mark.parametrize(
-    "config", [pytest.param(c, marks=[pytest.mark.slow] * (c == "jepa-resnet")) for c in CONFIGS]
+    "config", [pytest.param(c, marks=[pytest.mark.slow] * (c in LARGE)) for c in CONFIGS]
 )
 @pytest.mark.figures
 def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     found = fit(config, steps=4)
-    tags, figures = (text.split() for text in BY_FAMILY[config.partition("-")[0]])
+    family = BY_FAMILY.get(config) or BY_FAMILY[config.partition("-")[0]]
+    tags, figures = (text.split() for text in family)
     assert all(math.isfinite(found[tag]) for tag in EVERYWHERE | {*tags})
     assert (found["step"], found["seed"], found["version/torch"]) == (
         4,
@@ -66,7 +73,12 @@ def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     assert list(run.curves["train/loss"]) == [1, 2, 3, 4]
     assert list(run.curves["val/loss"]) == [3, 4]  # the last weights are always evaluated
     assert {tag: curve[max(curve)] for tag, curve in run.curves.items()} == pytest.approx(
-        {tag: found[tag] for tag in found if "/" in tag and not tag.startswith("version/")}
+        {
+            t: math.nan if v is None else v
+            for t, v in found.items()
+            if "/" in t and "version" not in t
+        },
+        nan_ok=True,
     )
     main(["validate", "--run_dir=run", "--trainer.accelerator=cpu"])
     again = json.loads(Path("run/validate.json").read_text())
@@ -79,7 +91,7 @@ def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
 
 
 @pytest.mark.parametrize("optimizer", ["DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW"])
-@pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp"])
+@pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick"])
 def test_every_family_learns_with_every_optimizer(config, optimizer, capsys):
     options = [f"--model.optimizer={optimizer}", "--model.schedule=null", "--fisher=null"]
     options += ["--model.optimizer.lr=3e-3", "--trainer.val_check_interval=100"]

@@ -43,6 +43,12 @@ MISTAKES = {
     "fit -c pfe --data.modulus=81": "raise depth to 4",
     "fit -c ordinal --data.num_items=2": "num_items",
     "fit -c jepa-mlp --data.unseen=[1]": "share none",
+    "fit -c lm-quick": "--data.path",
+    "fit -c lm-quick --data.path=nothing.txt": "Cannot read nothing.txt",
+    "fit -c vit-quick": "--data.root",
+    "fit -c vit-imagenet100 --data.root=nowhere --model.name=test_vit": "nowhere/train is not a folder",
+    "fit -c vit-imagenet100 --model.name=nope": "timm has no model 'nope'",
+    "fit -c clock --trainer.strategy=ModelParallelStrategy": "shards parameters",
     "sweep nothing --out out": "neither a file",
 }
 

@@ -1,6 +1,10 @@
 """Several ranks on the CPU compute what one does."""
 
 import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +12,20 @@ from runs import CONFIGS, finish, fit, small, start, summary, weights
 
 from gaugelab.cli import load_run
 
-QUICK = {("clock", 2), ("jepa-mlp", 2), ("ordinal", 3)}
-BATCH_NORM = ("jepa-cnn", "jepa-resnet")  # its statistics are each rank's own
+QUICK = {("clock", 2), ("jepa-mlp", 2), ("vit-quick", 3)}
+# BatchNorm's statistics, mixup's pairs and dropped paths are each rank's own.
+PER_RANK = ("jepa-cnn", "jepa-resnet", "vit-imagenet100")
+
+
+REPLICAS = """
+from lightning.pytorch import Callback
+
+class Identical(Callback):
+    def on_train_end(self, trainer, module):
+        for parameter in module.parameters():
+            copies = module.all_gather(parameter.detach())
+            assert len(copies) == trainer.world_size > 1 and (copies == copies[0]).all()
+"""
 
 
 def ddp(ranks):
@@ -20,16 +36,26 @@ def ddp(ranks):
     ("config", "ranks"),
     [
         pytest.param(config, ranks, marks=[] if (config, ranks) in QUICK else [pytest.mark.slow])
-        for config, ranks in [*((config, 2) for config in CONFIGS), ("ordinal", 3)]
+        for config, ranks in [
+            *((config, 2) for config in CONFIGS),
+            ("ordinal", 3),
+            ("lm-quick", 3),
+            ("vit-quick", 3),
+        ]
     ],
 )
 def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
-    options = ["--trainer.precision=64", "--run_dir=many"]
+    options = [
+        "--trainer.precision=64",
+        "--trainer.callbacks+=replicas.Identical",
+        "--run_dir=many",
+    ]
+    Path("replicas.py").write_text(REPLICAS)
     _, errors = finish(start(*small(config, *options, *ddp(ranks), steps=3)))
     assert errors == ""
     one, many = fit(config, *options[:1], steps=3), summary("many")
     assert one.keys() == many.keys()
-    if config not in BATCH_NORM:
+    if config not in PER_RANK:
         torch.testing.assert_close(weights("many"), weights("run"), rtol=0, atol=1e-9)
         assert many | {"fit_seconds": 0} == pytest.approx(
             one | {"fit_seconds": 0}, rel=1e-5, abs=1e-9
@@ -45,3 +71,55 @@ def test_a_signal_stops_all_ranks_at_one_saved_step(ranks, number):
     out, errors = finish(process, code=128 + number)
     assert "Traceback" not in errors
     assert f"at step {load_run('run').step}. Resume with --run_dir=run" in out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["DDCMuon", "DDCShampoo"])
+def test_two_torchrun_nodes_with_accumulation_clipping_and_shared_matrix_work(optimizer):
+    options = [f"--model.optimizer={optimizer}", "--trainer.precision=64", "--fisher.layers=true"]
+    options += [
+        "--trainer.accumulate_grad_batches=2",
+        "--data.batch_size=6",
+        "--fisher.density=true",
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    args = small("lm-quick", *options, "--trainer.num_nodes=2", *ddp(1), "--run_dir=many")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    nodes = [
+        subprocess.Popen([*launch, f"--node-rank={rank}", "-m", "gaugelab.cli", *args], **pipes)
+        for rank in range(2)
+    ]
+    assert "2 x cpu" in [finish(node)[0] for node in nodes][0]  # noqa: RUF015
+    assert fit("lm-quick", *options)["fisher/trace"] == pytest.approx(
+        summary("many")["fisher/trace"]
+    )
+    torch.testing.assert_close(weights("many"), weights("run"), rtol=0, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_two_slurm_tasks_in_bfloat16_through_torch_compile(monkeypatch):
+    """What `srun` sets in the environment, on one machine."""
+    options = ["--trainer.precision=bf16-mixed", "--model.optimizer=DDCMuon"]
+    args = small("lm-quick", *options, "--model.compile=true", "--trainer.num_nodes=2", *ddp(1))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.getsockname()[1]}
+    job |= {
+        "SLURM_NTASKS": 2,
+        "SLURM_NTASKS_PER_NODE": 1,
+        "SLURM_JOB_NAME": "test",
+        "SLURM_LOCALID": 0,
+    }
+    tasks = []
+    for rank in range(2):
+        with monkeypatch.context() as patch:
+            for name, value in (job | {"SLURM_PROCID": rank, "SLURM_NODEID": rank}).items():
+                patch.setenv(name, str(value))
+            tasks.append(start(*args, "--run_dir=many"))
+    for task in tasks:
+        finish(task)
+    assert summary("many")["val/loss"] == pytest.approx(
+        fit("lm-quick", *options)["val/loss"], rel=0.01
+    )

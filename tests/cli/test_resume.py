@@ -34,13 +34,18 @@ class Trouble(Callback):
 
 def assert_same_run(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
-    assert load_run(a).curves == load_run(b).curves
+    assert repr(load_run(a).curves) == repr(load_run(b).curves)  # an unreadable order is NaN
     assert summary(a) | {"fit_seconds": 0} == summary(b) | {"fit_seconds": 0}
 
 
 def cases():
-    quick = {("clock", "DDCAdam"), ("jepa-cnn", "DDCMuon"), ("ordinal", "DDCShampoo")}
-    for config in ("clock", "ordinal", "pfe", "jepa-cnn"):
+    quick = {
+        ("clock", "DDCAdam"),
+        ("jepa-cnn", "DDCMuon"),
+        ("ordinal", "DDCShampoo"),
+        ("vit-quick", "DDCAdam"),
+    }
+    for config in ("clock", "ordinal", "pfe", "jepa-cnn", "lm-quick", "vit-quick"):
         for optimizer in ("DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW"):
             marks = [] if (config, optimizer) in quick else [pytest.mark.slow]
             yield pytest.param(config, optimizer, marks=marks)
@@ -49,6 +54,9 @@ def cases():
 @pytest.mark.parametrize(("config", "optimizer"), list(cases()))
 def test_a_signal_saves_and_the_same_command_resumes(config, optimizer):
     options = [f"--model.optimizer={optimizer}", *WITH_TROUBLE]
+    options += ["--data.num_workers=1", "--data.rand_augment=9", "--model.mixup=1"] * (
+        "vit" in config
+    )
     fit(config, *options, run_dir="unbroken", steps=13)
     for step in (4, 9):  # between validations, and at one
         os.environ["TROUBLE"] = f"signal:{step}"

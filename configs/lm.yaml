@@ -1,0 +1,32 @@
+# A depth-12 language model for a GPU, with the per-layer Fisher and the singular orders
+# Overlays: lm-quick
+data:
+  init_args:
+    context: 256
+    batch_size: 64
+model:
+  init_args:
+    transformer:
+      depth: 12
+      width: 768
+      heads: 12
+      init_std: 0.02
+    optimizer:
+      init_args:
+        lr: 6.0e-4
+        betas: [0.9, 0.95]
+    schedule:
+      init_args:
+        warmup_steps: 500
+        shape: cosine
+trainer:
+  max_steps: 20000
+  val_check_interval: 500
+  log_every_n_steps: 50
+  precision: bf16-mixed
+fisher:
+  top_k: 5
+  probe_size: 16
+  layers: true
+  every: 1000
+snapshots: null

@@ -1,0 +1,74 @@
+"""Image augmentation as a function of given random numbers, so that it follows from the step."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torchvision.transforms.v2.functional as F
+from torch import Tensor
+
+CENTRE = 0.875  # of the shorter side, for evaluation
+_GREY = [128.0]
+
+
+def centre_crop(image: Tensor, size: int) -> Tensor:
+    side = max(1, round(CENTRE * min(image.shape[1:])))
+    return F.resize(F.center_crop(image, [side, side]), [size, size])
+
+
+def random_crop(image: Tensor, size: int, min_area: float, noise: Sequence[float]) -> Tensor:
+    """A random resized crop and a flip of [3, height, width], from five uniform numbers."""
+    height, width = image.shape[1:]
+    area = height * width * (min_area + (1 - min_area) * noise[0])
+    aspect = (4 / 3) ** (2 * noise[1] - 1)
+    h = max(1, min(height, round(math.sqrt(area / aspect))))
+    w = max(1, min(width, round(math.sqrt(area * aspect))))
+    top, left = int(noise[2] * (height - h + 1)), int(noise[3] * (width - w + 1))
+    image = F.resized_crop(image, top, left, h, w, [size, size])
+    return image.flip(2) if noise[4] < 0.5 else image
+
+
+def _affine(
+    x: Tensor, angle: float = 0, shift: Sequence[float] = (0, 0), shear: Sequence[float] = (0, 0)
+) -> Tensor:
+    pixels = [float(int(share * 150 / 331 * x.shape[-1])) for share in shift]
+    degrees = [math.degrees(math.atan(0.3 * amount)) for amount in shear]
+    return F.affine(
+        x, -30.0 * angle, pixels, 1.0, degrees, fill=_GREY, center=[0, 0] if any(shear) else None
+    )
+
+
+# RandAugment's operations at torchvision's strengths, for a signed magnitude m from -1 to 1.
+OPERATIONS: tuple[Callable[[Tensor, float], Tensor], ...] = (
+    lambda x, m: x,
+    lambda x, m: _affine(x, shear=(m, 0)),
+    lambda x, m: _affine(x, shear=(0, m)),
+    lambda x, m: _affine(x, shift=(m, 0)),
+    lambda x, m: _affine(x, shift=(0, m)),
+    lambda x, m: _affine(x, angle=m),
+    lambda x, m: F.adjust_brightness(x, 1 + 0.9 * m),
+    lambda x, m: F.adjust_saturation(x, 1 + 0.9 * m),
+    lambda x, m: F.adjust_contrast(x, 1 + 0.9 * m),
+    lambda x, m: F.adjust_sharpness(x, 1 + 0.9 * m),
+    lambda x, m: F.posterize(x, 8 - round(4 * abs(m))),
+    lambda x, m: F.solarize(x, 255 * (1 - abs(m))),
+    lambda x, m: F.autocontrast(x),
+    lambda x, m: F.equalize(x),
+)
+
+
+def rand_augment_(images: Tensor, magnitude: float, noise: Tensor) -> Tensor:
+    """RandAugment on a uint8 batch, wherever it is: images that drew alike are done together.
+
+    Args:
+        images: [batch, 3, height, width].
+        magnitude: From 0 to 30.
+        noise: Uniform numbers on the CPU, [batch, operations in a row].
+    """
+    for draws in (noise * 2 * len(OPERATIONS)).long().T:
+        for draw in draws.unique().tolist():
+            chosen = (draws == draw).nonzero()[:, 0].to(images.device, non_blocking=True)
+            operation, sign = OPERATIONS[draw // 2], draw % 2 * 2 - 1
+            images.index_copy_(
+                0, chosen, operation(images.index_select(0, chosen), sign * magnitude / 30)
+            )
+    return images

@@ -1,0 +1,39 @@
+"""What `make gpu-check` runs. The CPU cases keep these tests honest where there is no GPU."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from runs import fit
+from twins import TARGETS, TOKENS, train, transformer
+
+from gaugelab.callbacks import fisher_spectrum
+from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+pytestmark = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=NEEDS_GPU)]
+)
+
+
+@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo])
+@pytest.mark.parametrize("positions", ["learned", "rope"])
+def test_a_twin_on_the_device_agrees_with_one_on_the_host(device, base, positions):
+    host, results = transformer(positions=positions), []
+    for model, where in ((copy.deepcopy(host).to(device), device), (host, "cpu")):
+        x, y = TOKENS.to(where), TARGETS.to(where)
+        gauges = find_gauges(model, x[:2], logits=True)
+        for gauge in gauges:
+            gauge.randomize_()
+        optimizer = base(param_groups(model), gauges, max_grad_norm=0.5)
+        train(model, optimizer, 25, lambda model, x=x, y=y: F.cross_entropy(model(x), y))
+        spectrum = fisher_spectrum(model, x, top_k=3, gauges=gauges, tolerance=1e-9)
+        results.append((model(x).log_softmax(-1).cpu(), spectrum.eigenvalues))
+    torch.testing.assert_close(*results, rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick", "vit-quick"])
+def test_each_family_in_bfloat16_follows_float32_on_the_host(device, config):
+    found = fit(config, f"--trainer.accelerator={device}", "--trainer.precision=bf16-mixed")
+    assert found["val/loss"] == pytest.approx(fit(config, run_dir="host")["val/loss"], rel=0.1)
