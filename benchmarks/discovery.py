@@ -36,9 +36,8 @@ def main() -> None:
     for work in ("find_gauges", "AdamW training step"):  # first: a child inherits our own peak
         size = float(subprocess.check_output([sys.executable, __file__, work]))
         print(f"  {work:<22}{size:6.0f} MB")
-    print(
-        f"  {'a copy of the weights':<22}{sum(p.nbytes for p in vit_small().parameters()) / 2**20:6.0f} MB"
-    )
+    weights = sum(parameter.nbytes for parameter in vit_small().parameters()) / 2**20
+    print(f"  {'a copy of the weights':<22}{weights:6.0f} MB")
     searches = {
         f"depth {depth}": partial(find_gauges, vit_small(depth), IMAGE, logits=True)
         for depth in (6, 12, 24, 48)

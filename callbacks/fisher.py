@@ -36,7 +36,7 @@ class FisherSpectrum(ScheduledCallback):
             and the singular orders that can be read from them so far.
         tolerance: The relative accuracy of each eigenvalue. `fisher/residual` is what was reached.
         trace_samples: Random vectors for the trace, and for each layer's factor.
-        chunk_size: Samples at a time on each device; by default as many as give 2^24 outputs.
+        chunk_size: Samples at a time on each device; by default what fills a sixteenth of it.
         every: Fire at multiples of this step.
         per_decade: Fire this many times for each factor of ten in the step.
         figures_every: Draw figures at multiples of this step, besides at the end.

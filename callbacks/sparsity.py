@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 
 from . import figures
+from .errors import MeasurementError
 from .measures.cycles import Cycles
 from .measures.spectral import (
     TUNED_SHARE,
@@ -31,10 +32,22 @@ class SpectralSparsity(ScheduledCallback):
     and the restricted and excluded loss, in that group's basis.
 
     Args:
+        frequencies: Take the restricted and excluded loss at these, such as a finished run's key
+            frequencies. By default each step's own are used, and there are none before grokking.
         every: Fire at multiples of this step.
         per_decade: Fire this many times for each factor of ten in the step.
         figures_every: Draw figures at multiples of this step, besides at the end.
     """
+
+    def __init__(
+        self,
+        frequencies: list[int] | None = None,
+        every: int | None = None,
+        per_decade: int | None = None,
+        figures_every: int | None = None,
+    ) -> None:
+        super().__init__(every, per_decade, figures_every)
+        self.frequencies = frequencies
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(pl_module, Neurons, self)
@@ -50,6 +63,8 @@ class SpectralSparsity(ScheduledCallback):
         if self._group is None:
             logged = "only the embedding's spectra" if self._bases else "nothing"
             rank_zero_info(f"This table has no Fourier basis, so SpectralSparsity logs {logged}.")
+        elif unknown := {*(self.frequencies or ())} - {*self._group.frequencies.tolist()}:
+            raise MeasurementError(f"This table's group has no frequency {min(unknown)}.")
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         model, table = require(module, Neurons, self), require(data_of(trainer), Table, self)
@@ -64,7 +79,8 @@ class SpectralSparsity(ScheduledCallback):
             return values
 
         keys = key_frequencies(self._spectra[table.group], self._group)
-        tuning, key_logits = NeuronTuning(self._group), KeyLogits(self._group, keys)
+        kept = torch.tensor(self.frequencies) if self.frequencies else keys
+        tuning, key_logits = NeuronTuning(self._group), KeyLogits(self._group, kept)
         for tokens, answers in chunks(table, module.device):
             logits, neurons = model.logits_and_neurons(tokens)
             tuning.add(tokens[:, 0], tokens[:, 1], neurons)
@@ -73,7 +89,7 @@ class SpectralSparsity(ScheduledCallback):
             key_logits.excluded_losses(model.logits_and_neurons(tokens)[0], answers)
             for tokens, answers in chunks(table, module.device, ("train",))
         ]
-        self._frequencies, self._shares = tuning.result()
+        self._best, self._shares = tuning.result()
         return values | {
             "spectrum/key_frequencies": len(keys),
             "spectrum/tuned_fraction": float((self._shares > TUNED_SHARE).double().mean()),
@@ -97,16 +113,16 @@ class SpectralSparsity(ScheduledCallback):
             inside = (a >= 0) & (b >= 0)
             neurons = model.logits_and_neurons(tokens)[1][:, shown].float().cpu()
             maps[:, a[inside], b[inside]] = neurons[inside].T
-        titles = [f"neuron {n}: $k$ = {self._frequencies[n]}, {self._shares[n]:.0%}" for n in shown]
+        titles = [f"neuron {n}: $k$ = {self._best[n]}, {self._shares[n]:.0%}" for n in shown]
         yield "neurons", figures.neuron_maps(maps, group, titles, label)
 
     def _typical_neurons(self) -> list[int]:
         """For each of the commonest frequencies, the neuron with the median tuning."""
-        frequencies, counts = self._frequencies.unique(return_counts=True)
+        frequencies, counts = self._best.unique(return_counts=True)
         shown = []
         for frequency in (
             frequencies[counts.topk(min(SHOWN_NEURONS, len(counts))).indices].sort().values
         ):
-            (members,) = torch.where(self._frequencies == frequency)
+            (members,) = torch.where(self._best == frequency)
             shown.append(int(members[self._shares[members].median(0).indices]))
         return shown

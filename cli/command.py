@@ -95,7 +95,7 @@ def fit(request: Request) -> None:
             )
         return
     cli.build()
-    folder = request.folder or _new_folder(request.name)
+    folder = request.folder or _new_folder(Path(cli.config["trainer.default_root_dir"] or "runs") / request.name)
     with folder.locked() if first else nullcontext():
         seed = cli.config["seed_everything"]
         record = Record(folder, cli.settings, None if seed is False else seed)
@@ -166,12 +166,12 @@ def _path(options: Sequence[str], name: str) -> Path | None:
     return Path(given[-1]).expanduser() if given and given[-1] != "null" else None
 
 
-def _new_folder(name: str) -> RunFolder:
+def _new_folder(parent: Path) -> RunFolder:
     if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1) > 1:
         raise RunError(
             "Under torchrun or Slurm, give --run_dir so that all ranks share one folder."
         )
-    folder = RunFolder.new(Path("runs") / name)
+    folder = RunFolder.new(parent)
     sys.argv.append(f"--run_dir={folder.path}")  # Lightning starts the other ranks from this
     return folder
 

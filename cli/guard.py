@@ -38,6 +38,7 @@ class Guard(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._saved_at = trainer.global_step, time.monotonic()
+        self._received = signal.SIGTERM if trainer.received_sigterm else 0  # during start-up
         for number in SIGNALS:  # Lightning puts the earlier handlers back when the fit ends
             signal.signal(number, self._receive)
 

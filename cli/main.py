@@ -1,5 +1,6 @@
 """The entry point: quick commands without torch, and users' mistakes without a traceback."""
 
+import errno
 import os
 import sys
 from argparse import ArgumentError
@@ -58,7 +59,10 @@ def _run(args: list[str]) -> None:
     if str(Path.cwd()) not in sys.path:  # last, so that a user's file can shadow no library
         sys.path.append(str(Path.cwd()))
     try:
-        run_sweep(args[1:]) if args[0] == "sweep" else run_command(args)
+        if args[0] == "sweep":
+            run_sweep(args[1:])
+        else:
+            run_command(args)
     except ValueError as error:  # jsonargparse wraps what a constructor raises
         cause = error if isinstance(error, mistakes) else error.__cause__
         if not isinstance(cause, mistakes):
@@ -66,6 +70,12 @@ def _run(args: list[str]) -> None:
         _fail(cause)
     except mistakes as error:
         _fail(error)
+    except OSError as error:  # from whichever logger or figure met it first
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+            raise
+        _fail(error)
+    except KeyboardInterrupt:  # before training began; during it, `Guard` saves first
+        sys.exit(130)
 
 
 def _fail(error: BaseException) -> None:

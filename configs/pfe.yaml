@@ -9,7 +9,7 @@ model:
   class_path: gaugelab.lightning_modules.PrimeRows
   init_args:
     sparsity: 0.3
-    sparsity_start: 0
+    sparsity_start: 300
     optimizer:
       class_path: gaugelab.optim.DDCAdam
       init_args:

@@ -1,6 +1,8 @@
 """ImageNet-100, or any other tree of class folders."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -52,7 +54,7 @@ class ImageFolders(StreamDataModule):
             )
         if not (0 < image_size <= 4096 and cache_size > 0 and num_workers >= 0):
             raise DataError(
-                "image_size must be from 1 to 4,096, cache_size positive, and num_workers not negative."
+                "image_size must be from 1 to 4,096, cache_size positive, num_workers 0 or more."
             )
         if root is None and classes == "all":
             raise DataError(_NO_ROOT)
@@ -155,7 +157,15 @@ class _Calls(Dataset[Any]):
 
 
 def _leave_signals_to_the_parent(worker: int) -> None:
-    """The parent saves before it stops, and needs its workers until then."""
-    for name in ("SIGINT", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    """A terminal or a scheduler signals every process, but the parent needs its workers to save."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    stops, parent = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}, os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo(stops).si_pid != parent:
+            continue
+        os._exit(0)
+
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()

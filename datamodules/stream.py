@@ -104,7 +104,7 @@ class StreamDataModule(LightningDataModule, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["fingerprint"] != self.fingerprint():
             raise DataError(
-                "This is not the data that the run was trained on: its size or classes differ."
+                "This is not the data that the run was trained on: its contents differ."
             )
         self.order_seed = state_dict["order_seed"]
 

@@ -66,12 +66,15 @@ class SupervisedArithmetic(DigitArithmetic):
 
     Args:
         encoder: The image encoder.
+        mlp_width: Hidden units of the `mlp` encoder.
         **task: The steps and the optimizer; see `DigitArithmetic`.
     """
 
-    def __init__(self, encoder: Encoder = "mlp", **task: Any) -> None:
+    def __init__(self, encoder: Encoder = "mlp", mlp_width: int = 256, **task: Any) -> None:
         super().__init__(**task)
-        self.network = LatentModel(digit_encoder(encoder), AdditivePredictor(10), spherical=False)
+        self.network = LatentModel(
+            digit_encoder(encoder, mlp_width), AdditivePredictor(10), spherical=False
+        )
 
     def train_score(self, batch: Any) -> Scores:
         (images, steps), digits, *_ = batch

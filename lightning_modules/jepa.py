@@ -32,6 +32,7 @@ class Jepa(DigitArithmetic):
 
     Args:
         encoder: The image encoder.
+        mlp_width: Hidden units of the `mlp` encoder.
         predictor: Block rotations at one frequency or at five, or the additive baseline.
         angles: `fixed`; `learned` from 0.01 radians off those; or learned from a `random` start.
         ema: How much of the target encoder each step keeps.
@@ -50,6 +51,7 @@ class Jepa(DigitArithmetic):
     def __init__(
         self,
         encoder: Encoder = "mlp",
+        mlp_width: int = 256,
         predictor: Literal["sfr", "mfr", "additive"] = "mfr",
         angles: Angles = "fixed",
         ema: float = 0.99,
@@ -69,7 +71,7 @@ class Jepa(DigitArithmetic):
             head = AdditivePredictor(LATENT)
         else:
             raise ModelError(f"The additive predictor has no angles, but angles is {angles!r}.")
-        self.network = LatentModel(digit_encoder(encoder), head, spherical=True)
+        self.network = LatentModel(digit_encoder(encoder, mlp_width), head, spherical=True)
         self.target = copy.deepcopy(self.network.encoder).requires_grad_(False)
         self.register_buffer("class_sums", torch.zeros(10, LATENT))
         self._ema, self._floor, self._consistency = ema, variance_floor, consistency_weight

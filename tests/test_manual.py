@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from runs import fit
 
 from gaugelab.optim import DDCAdam, DDCMuon
 
@@ -56,3 +57,20 @@ def test_gauges_by_hand():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text("utf-8"))
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
+
+
+def test_the_notebook_example():
+    fit(
+        "clock",
+        "--fisher=null",
+        "--trainer.val_check_interval=50",
+        run_dir="runs/clock/001",
+        steps=100,
+    )
+    found = examples("docs/runs.md")["In a notebook"]
+    assert found["seen"]["blocks.0.mlp.neurons"].shape == (len(found["tokens"]), 3, 64)
+    assert list(found["accuracy"]) == [50, 100]
+
+
+def test_the_fisher_example():
+    assert len(examples("docs/measurements.md")["FisherSpectrum"]["spectrum"].eigenvalues) == 5

@@ -15,12 +15,15 @@ def prototype_ring(components: Tensor, shares: Tensor, cosines: Tensor) -> Figur
     figure, ((ring, matrix),) = panels(1, 2, 3.0)
     x, y = components[[*range(len(components)), 0], :2].T
     ring.plot(x, y, color=GREY, linewidth=0.7)
-    ring.plot(x, y, "o", color=BLUE, markersize=11)
+    ring.plot(x, y, "o", color=BLUE, markersize=4)
     for digit in range(len(components)):
-        ring.text(x[digit], y[digit], str(digit), color="white", ha="center", va="center_baseline")
+        # Where an even frequency leads, opposite digits coincide; one is then labelled inside.
+        point = components[digit, :2]
+        hidden = ((components[:digit, :2] - point).norm(dim=1) < 0.15 * point.norm()).any()
+        ring.text(*(point * (0.85 if hidden else 1.13)).tolist(), str(digit), ha="center", va="center")
     ring.set(xlabel=f"PC 1 ({shares[0]:.0%})", ylabel=f"PC 2 ({shares[1]:.0%})")
     ring.set_aspect("equal", adjustable="datalim")
-    ring.margins(0.1)
+    ring.margins(0.13)
     image = matrix.imshow(cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
     matrix.set(
         xticks=range(len(cosines)), yticks=range(len(cosines)), xlabel="digit", ylabel="digit"

@@ -1,6 +1,5 @@
 """The Fisher matrix `mean(J^T H J)` of a model, without ever forming it."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from ...optim import Gauge, canonical_weights
 from ...optim.isolation import isolated, unwrap
 from ..errors import MeasurementError
 from .lanczos import lanczos, project_off
-from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, output_of
+from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, check_memory, output_of
 
 MAX_TOP_K = 500
 
@@ -69,8 +68,8 @@ def fisher_spectrum(
         gauges: Measure at the canonical point of these gauges' orbit. The spectrum depends on the
             point, so this is the frame in which to compare optimizers.
         mask: False where a target is ignored; shaped like the output without its last axis.
-        chunk_size: Samples at a time; by default as many as give 2^24 outputs. A single chunk
-            keeps its forward graph for every product, and several recompute theirs.
+        chunk_size: Samples at a time; by default what fills a sixteenth of the device. A single
+            chunk keeps its forward graph for every product, and several recompute theirs.
         distributed: Share the batch out. Every rank must call with the same `inputs`.
     """
     check_settings(top_k, trace_samples, tolerance)
@@ -129,24 +128,13 @@ def _fisher(
 ) -> Iterator["_Fisher"]:
     model = unwrap(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    _check_memory(trainable, vectors)
+    basis = 4 * vectors * sum(parameter.numel() for parameter in trainable)
+    check_memory(model, basis, f"The {vectors} Lanczos vectors of this measurement")
     # Fused attention kernels have no second derivative.
     with isolated(model), sdpa_kernel(SDPBackend.MATH):
         canonical = canonical_weights(gauges)
         weights = {p: canonical.get(p, p).detach().requires_grad_() for p in trainable}
         yield _Fisher(model, weights, ProbeBatch(model, *probe), likelihood)  # pyright: ignore[reportArgumentType]
-
-
-def _check_memory(parameters: Sequence[Tensor], vectors: int) -> None:
-    if parameters[0].is_cuda:
-        memory = torch.cuda.get_device_properties(parameters[0].device).total_memory
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if (needed := 4 * vectors * sum(p.numel() for p in parameters)) > memory:
-        raise MeasurementError(
-            f"{vectors} Lanczos vectors of this model take {needed / 1e9:.0f} GB, and the device "
-            f"has {memory / 1e9:.0f} GB. Ask for fewer eigenvalues."
-        )
 
 
 class _Fisher:

@@ -1,5 +1,6 @@
 """A probe batch, shared among ranks and cut into chunks, and the likelihood of a model's output."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from ...optim.isolation import call
 from ..errors import MeasurementError
 
 Likelihood = Literal["categorical", "gaussian"]
-CHUNK_OUTPUTS = 2**24  # output numbers in a chunk, unless one sample has more
+CHUNK_SHARE = 1 / 16  # of the device's memory, for a chunk of more than one sample
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,18 @@ class ProbeBatch:
         def rows(start: int, stop: int) -> Any:
             return tree_map_only(Tensor, lambda x: x[start:stop] if x.ndim else x, inputs)
 
-        with torch.no_grad():
-            self.shape = output_of(model, {}, rows(0, 1)).shape[1:]
+        self.shape, footprint = _try_one(model, rows(0, 1))
         if mask is not None and mask.shape != (total, *self.shape[:-1]):
             raise MeasurementError(
-                f"The mask has shape {tuple(mask.shape)}, but the targets {(total, *self.shape[:-1])}."
+                f"The mask is {tuple(mask.shape)}, and the targets are {(total, *self.shape[:-1])}."
             )
         self.targets = total * self.shape[:-1].numel() if mask is None else int(mask.sum())
         if not self.targets:
             raise MeasurementError("Every target of the probe batch is ignored.")
-        size = chunk_size or max(1, CHUNK_OUTPUTS // self.shape.numel())
+        memory = check_memory(
+            model, footprint * min(total, chunk_size or 1), "One chunk of the probe"
+        )
+        size = chunk_size or max(1, int(CHUNK_SHARE * memory / footprint))
         first, last = total * rank // self._ranks, total * (rank + 1) // self._ranks
         spans = [(start, min(last, start + size)) for start in range(first, last, size)]
         self.chunks = [Chunk(rows(a, b), None if mask is None else mask[a:b], a) for a, b in spans]
@@ -70,6 +73,38 @@ class ProbeBatch:
         if self._ranks > 1:
             dist.all_reduce(local)
         return local
+
+
+def check_memory(model: nn.Module, needed: int, what: str) -> int:
+    """The bytes that the model's device has, which must be no fewer than `needed`."""
+    if (device := next(model.parameters()).device).type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise MeasurementError(
+            f"{what} would take {needed / 1e9:,.0f} GB of the {memory / 1e9:.0f} GB here."
+        )
+    return memory
+
+
+def _try_one(model: nn.Module, inputs: Any) -> tuple[torch.Size, int]:
+    """The shape of one sample's output, and about how many bytes a Fisher product takes for it."""
+    weights: dict[Tensor, Tensor] = {
+        p: p.detach().requires_grad_(p.requires_grad) for p in model.parameters()
+    }
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        output = output_of(model, weights, inputs)
+    for weight in weights:
+        saved.pop(weight.untyped_storage().data_ptr(), None)
+    # The graph, its transpose and a pass through them; and a few float64 copies of the output.
+    return output.shape[1:], 3 * sum(saved.values()) + 48 * output.numel()
 
 
 def output_of(model: nn.Module, stand_ins: Mapping[Tensor, Tensor], inputs: Any) -> Tensor:

@@ -133,7 +133,6 @@ class RowNetwork(nn.Module):
         return self.classifier(self.encoder(rows).flatten(1))
 
     def gates(self) -> Tensor:
-        """Non-negative, with a mean square of 1: shrinking them all together gains nothing."""
+        """A gate that reaches 0 gets no gradient, and so stays closed."""
         assert self.gate_logits is not None
-        gates = self.gate_logits.relu()
-        return gates * (gates.square().mean() + 1e-12).rsqrt()
+        return self.gate_logits.relu()

@@ -7,16 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..errors import ModelError
+
 Encoder = Literal["mlp", "cnn", "resnet"]
 Angles = Literal["fixed", "learned", "random"]
 LATENT = 64
 STEP_WIDTH = 32
 
 
-def digit_encoder(kind: Encoder) -> nn.Module:
+def digit_encoder(kind: Encoder, mlp_width: int) -> nn.Module:
     """Images [batch, 1, 28, 28] to [batch, 64]."""
     if kind == "mlp":
-        return nn.Sequential(nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, LATENT))
+        if mlp_width < 1:
+            raise ModelError(f"mlp_width must be positive, not {mlp_width}.")
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(784, mlp_width), nn.ReLU(), nn.Linear(mlp_width, LATENT)
+        )
     if kind == "cnn":
         layers = [
             *_convolution(1, 32, kernel=6, stride=2),

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 
+MAX_PARAMETERS = 10**10  # every rank holds them all, with gradients and two moments
+
 
 @dataclass(frozen=True)
 class TransformerConfig:
@@ -42,6 +44,8 @@ class TransformerConfig:
         for name in ("depth", "width", "heads", "mlp_ratio", "init_std"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ModelError(f"{name} must be positive, not {value}.")
+        if (size := self.depth * (4 + 2 * self.mlp_ratio) * self.width**2) > MAX_PARAMETERS:
+            raise ModelError(f"That depth and width make {size:,} parameters; the limit is 1e10.")
         if self.width % self.heads:
             raise ModelError(f"width {self.width} does not divide into {self.heads} heads.")
         if self.positions == "rope" and self.width // self.heads % 2:

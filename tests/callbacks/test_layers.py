@@ -49,11 +49,14 @@ def test_ignored_targets_are_as_if_absent_and_chunks_change_nothing():
     torch.testing.assert_close(whole.activations, layer_spectra(model, x[mask])["3"].activations)
 
 
-def test_a_large_vocabulary_is_taken_a_sample_at_a_time():
+def test_a_large_vocabulary_is_taken_a_sample_at_a_time(monkeypatch):
+    monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**17}.get)  # 0.5 GB
     model, sizes = nn.Sequential(nn.Embedding(10, 2), nn.Linear(2, 50257)), []
     model.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
-    fisher_spectrum(model, torch.randint(10, (2, 170)), top_k=1, tolerance=0.9, trace_samples=2)
+    fisher_spectrum(model, torch.randint(10, (3, 8)), top_k=1, tolerance=0.9, trace_samples=2)
     assert set(sizes) == {1}
+    with pytest.raises(MeasurementError, match="One chunk of the probe would take"):
+        fisher_spectrum(model, torch.randint(10, (40, 8)), chunk_size=40)
 
 
 def test_a_probe_that_cannot_fit_is_refused_before_it_starts():

@@ -129,6 +129,13 @@ def test_callbacks_change_no_weight():
     torch.testing.assert_close(weights("on"), weights("run"), rtol=0, atol=0)
 
 
+def test_given_frequencies_are_excluded_before_any_is_key():
+    own, given = fit("clock", run_dir="own"), fit("clock", "--spectrum.frequencies=[1,2,3,4,5,6]")
+    assert own["spectrum/key_frequencies"] == 0
+    assert given["spectrum/restricted_loss"] < own["spectrum/restricted_loss"]
+    assert given["spectrum/excluded_loss"] > own["spectrum/excluded_loss"]
+
+
 def test_no_gauges_is_the_matched_baseline():
     plain = fit("clock", "--model.gauges=[]", run_dir="plain")
     fit("clock", "--model.optimizer=torch.optim.AdamW", run_dir="adamw")

@@ -64,8 +64,9 @@ def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
 def test_a_signal_stops_all_ranks_at_one_saved_step(ranks, number):
-    options = ["--fisher=null", "--spectrum=null", "--model.schedule=null", "--run_dir=run"]
-    process = start(*small("clock", *options, *ddp(ranks) * (ranks > 1), steps=1000))
+    options = ["--fisher=null", "--spectrum=null", "--snapshots=null", "--run_dir=run"]
+    options += ["--trainer.val_check_interval=1000", *ddp(ranks) * (ranks > 1)]
+    process = start(*small("clock", *options, steps=600))
     next(line for line in process.stdout if line.split()[0] == "step")
     process.send_signal(number)
     out, errors = finish(process, code=128 + number)

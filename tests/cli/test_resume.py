@@ -2,13 +2,17 @@
 
 import errno
 import os
+import re
+import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Callback
-from runs import fit, small, summary, weights
+from runs import finish, fit, small, start, summary, weights
 
 from gaugelab.cli import load_run
 from gaugelab.cli.folder import RunFolder
@@ -18,14 +22,18 @@ WITH_TROUBLE = ["--trainer.callbacks+=test_resume.Trouble"]
 
 
 class Trouble(Callback):
-    """Does what `TROUBLE` says, such as `signal:4`, during that step."""
+    """Does what `TROUBLE` says, such as `signal:4`, during that step on the last rank."""
 
     def on_before_backward(self, trainer, pl_module, loss):
         what, _, step = os.environ.get("TROUBLE", "").partition(":")
-        if step == str(trainer.global_step + 1):
+        if step == str(trainer.global_step + 1) and trainer.global_rank == trainer.world_size - 1:
             del os.environ["TROUBLE"]
             if what == "signal":
                 signal.raise_signal(signal.SIGTERM)
+            elif what == "warning":
+                os.killpg(0, signal.SIGUSR1)
+            elif what == "loss":
+                loss.data.fill_(torch.inf)
             elif what == "crash":
                 raise MemoryError
             else:
@@ -126,3 +134,64 @@ def test_two_live_runs_cannot_share_a_folder():
     with RunFolder(Path("run")).locked(), pytest.raises(SystemExit, match="Another live run"):
         fit("clock")
     assert fit("clock")["step"] == 6
+
+
+def on_two_ranks(config, *options, trouble="", code=0):
+    os.environ["TROUBLE"], os.environ["PYTHONPATH"] = trouble, os.pathsep.join(sys.path)
+    two = ["--trainer.devices=2", "--trainer.strategy=ddp"]
+    return finish(start(*small(config, *WITH_TROUBLE, *two, *options, steps=13)), code)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "optimizer"),
+    [
+        ("clock", "DDCAdam"),
+        ("ordinal", "torch.optim.AdamW"),
+        ("pfe", "DDCShampoo"),
+        ("jepa-cnn", "DDCMuon"),
+        ("lm-quick", "DDCShampoo"),
+        ("vit-quick", "DDCMuon"),
+    ],
+)
+def test_two_ranks_resume_after_a_signal_to_the_last_one(config, optimizer):
+    options = [f"--model.optimizer={optimizer}"]
+    on_two_ranks(config, *options, "--run_dir=unbroken")
+    on_two_ranks(config, *options, "--run_dir=run", trouble="signal:4", code=143)
+    on_two_ranks(config, *options, "--run_dir=run")
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.slow
+def test_one_ranks_bad_loss_stops_both_and_one_device_can_take_over():
+    _, errors = on_two_ranks(
+        "clock", "--run_dir=run", "--checkpoint_minutes=0", trouble="loss:4", code=1
+    )
+    assert errors.count("\n") == 1
+    assert "loss is not finite at step 4" in errors
+    assert load_run("run").step == 3
+    os.environ["TROUBLE"] = ""
+    assert fit("clock", *WITH_TROUBLE, steps=13)["step"] == 13
+
+
+def test_the_manuals_sbatch_script_is_requeued_and_goes_on():
+    """Slurm's warning reaches every process of the job, the loader's workers too."""
+    manual = (Path(__file__).parents[2] / "docs/runs.md").read_text("utf-8")
+    Path("job.sh").write_text(re.search(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", manual, re.S)[1])
+    options = [*WITH_TROUBLE, "--data.num_workers=1", "--fisher=null"]
+    command = shlex.join([sys.executable, "-m", "gaugelab.cli", *small("vit-quick", *options)])
+    Path("bin").mkdir()
+    mocks = {"scontrol": 'echo "$@" >> requests', "srun": f'exec setsid -w {command} "${{@: -1}}"'}
+    for name, body in mocks.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
+        Path("bin", name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "42", "SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_JOB_NAME": "job"}
+    job |= {
+        "PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}",
+        "PYTHONPATH": ":".join(sys.path),
+    }
+    for trouble, step in (("warning:2", 2), ("", 6)):
+        subprocess.run(["bash", "job.sh"], env=os.environ | job | {"TROUBLE": trouble}, check=True)
+        assert Path("requests").read_text() == "requeue 42\n"
+        assert list(load_run("runs/job-42").curves["train/loss"]) == list(range(1, step + 1))
+    assert not list(Path().rglob("hpc_ckpt*"))

@@ -38,8 +38,16 @@ def test_any_file_is_bytes():
     assert data.split("train")[0][0].tolist() == [255, 254, 253, 252]
 
 
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n")])
+def test_text_is_the_same_however_it_was_saved(encoding, newline):
+    Path("a b.TXT").write_text("déjà vu\n" * 50, encoding, newline=newline)
+    data = TextFile("a b.TXT", context=10)
+    data.setup("fit")
+    assert {bytes(window.tolist()) for window in data.split("train")[0]} == {"déjà vu\n".encode()}
+
+
 def test_bad_files_are_named():
-    with pytest.raises(DataError, match="5 tokens held out, too few for a context of 8"):
+    with pytest.raises(DataError, match="5 held-out tokens, too few for a context of 8"):
         counting(50)
     with pytest.raises(DataError, match="vocab_size is 500"):
         counting(vocab_size=500).split("val")
