@@ -118,7 +118,7 @@ class FisherSpectrum(ScheduledCallback):
         probe = (data.probe_inputs(self.probe_size), None) if isinstance(data, Probed) else None
         inputs, mask = move_data_to_device(probe or self._first_batch, module.device)
         return {
-            "inputs": inputs,
+            "inputs": trainer.precision_plugin.convert_input(inputs),
             "mask": mask,
             "likelihood": likelihood_of(module),
             "chunk_size": self.chunk_size,

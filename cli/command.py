@@ -95,7 +95,9 @@ def fit(request: Request) -> None:
             )
         return
     cli.build()
-    folder = request.folder or _new_folder(Path(cli.config["trainer.default_root_dir"] or "runs") / request.name)
+    folder = request.folder or _new_folder(
+        Path(cli.config["trainer.default_root_dir"] or "runs") / request.name
+    )
     with folder.locked() if first else nullcontext():
         seed = cli.config["seed_everything"]
         record = Record(folder, cli.settings, None if seed is False else seed)

@@ -26,7 +26,7 @@ model:
       init_args:
         warmup_steps: 30
 trainer:
-  max_steps: 800
+  max_steps: 1200
   val_check_interval: 200
   log_every_n_steps: 10
   gradient_clip_val: 1.0
@@ -35,6 +35,6 @@ drift:
 fisher:
   top_k: 2
   probe_size: 4
-  every: 200
+  every: 400
 snapshots:
   per_decade: 2

@@ -8,7 +8,7 @@ data:
 model:
   class_path: gaugelab.lightning_modules.PrimeRows
   init_args:
-    sparsity: 0.3
+    sparsity: 0.5
     sparsity_start: 300
     optimizer:
       class_path: gaugelab.optim.DDCAdam

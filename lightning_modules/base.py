@@ -17,7 +17,7 @@ from torchmetrics import MeanMetric, Metric
 
 from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges, param_groups
 from .errors import ModelError
-from .hyperparameters import plain
+from .hyperparameters import constructor_arguments
 
 Scores = dict[str, Tensor]  # by name, one value for each sample that counts towards it
 _SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
@@ -176,8 +176,7 @@ class GaugedModule(LightningModule, ABC):
         self._log_evaluation("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        instantiator = {"_instantiator": "lightning.pytorch.cli.instantiate_module"}
-        checkpoint["hyper_parameters"] = plain(self.hparams) | instantiator
+        checkpoint["hyper_parameters"] = constructor_arguments(type(self), self.hparams)
         checkpoint["milestones"] = self.milestones
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

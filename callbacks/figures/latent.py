@@ -20,7 +20,9 @@ def prototype_ring(components: Tensor, shares: Tensor, cosines: Tensor) -> Figur
         # Where an even frequency leads, opposite digits coincide; one is then labelled inside.
         point = components[digit, :2]
         hidden = ((components[:digit, :2] - point).norm(dim=1) < 0.15 * point.norm()).any()
-        ring.text(*(point * (0.85 if hidden else 1.13)).tolist(), str(digit), ha="center", va="center")
+        ring.text(
+            *(point * (0.85 if hidden else 1.13)).tolist(), str(digit), ha="center", va="center"
+        )
     ring.set(xlabel=f"PC 1 ({shares[0]:.0%})", ylabel=f"PC 2 ({shares[1]:.0%})")
     ring.set_aspect("equal", adjustable="datalim")
     ring.margins(0.13)

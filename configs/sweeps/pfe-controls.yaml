@@ -1,5 +1,5 @@
 # The PFE paper's plain recipe, and the gated one with control embeddings
-seeds: [100]
+seeds: [200]
 variants:
   paper-7: {config: pfe-paper, data.modulus: 7}
   paper-59: {config: pfe-paper, data.modulus: 59}

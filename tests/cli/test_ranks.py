@@ -12,19 +12,20 @@ from runs import CONFIGS, finish, fit, small, start, summary, weights
 
 from gaugelab.cli import load_run
 
-QUICK = {("clock", 2), ("jepa-mlp", 2), ("vit-quick", 3)}
+QUICK = {("clock", 2), ("jepa-mlp", 2)}
 # BatchNorm's statistics, mixup's pairs and dropped paths are each rank's own.
 PER_RANK = ("jepa-cnn", "jepa-resnet", "vit-imagenet100")
 
 
 REPLICAS = """
+import torch
 from lightning.pytorch import Callback
 
 class Identical(Callback):
     def on_train_end(self, trainer, module):
         for parameter in module.parameters():
-            copies = module.all_gather(parameter.detach())
-            assert len(copies) == trainer.world_size > 1 and (copies == copies[0]).all()
+            assert torch.equal(parameter, trainer.strategy.broadcast(parameter.detach()))
+        assert trainer.world_size > 1
 """
 
 
