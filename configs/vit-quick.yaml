@@ -24,7 +24,7 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCMuon
       init_args:
-        lr: 3.0e-3
+        lr: 2.0e-3
         weight_decay: 0.1
         adjust_lr_fn: match_rms_adamw
     schedule:

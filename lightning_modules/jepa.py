@@ -101,7 +101,7 @@ class Jepa(DigitArithmetic):
         if self._consistency:
             with torch.no_grad():
                 walked = self.network.roll_out(latents, unseen, max(map(abs, self.unseen)))
-            jumped = self.network.predict(latents, unseen)
+            jumped = self.network.predict(latents.detach(), unseen)  # it trains the predictor alone
             loss = loss + self._consistency * (jumped - walked).square().sum(1)
         return {"loss": loss, "accuracy": self.digits(predictions.detach()) == answers}
 

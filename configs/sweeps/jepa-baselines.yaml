@@ -5,6 +5,7 @@ variants:
   supervised: {config: jepa-supervised}
   additive: {model.predictor: additive}
   consistency: {model.predictor: additive, model.consistency_weight: 0.01}
+  consistency-strong: {model.predictor: additive, model.consistency_weight: 0.3}
   sfr: {model.predictor: sfr}
   sfr-learned: {model.predictor: sfr, model.angles: learned}
   mfr-learned: {model.angles: learned}

@@ -1,9 +1,11 @@
-# The PFE paper's plain recipe, and the gated one with control embeddings
+# The PFE paper's plain recipe, on four moduli and with the control embeddings
+config: pfe-paper
 seeds: [200]
 variants:
-  paper-7: {config: pfe-paper, data.modulus: 7}
-  paper-59: {config: pfe-paper, data.modulus: 59}
-  paper-385: {config: pfe-paper, data.modulus: 385}
-  shuffled-105: {config: pfe, model.embedding: shuffled}
-  base10-105: {config: pfe, model.embedding: base10}
-  learned-105: {config: pfe, model.embedding: learned}
+  paper-7: {data.modulus: 7}
+  paper-59: {data.modulus: 59}
+  paper-385: {data.modulus: 385}
+  paper-105: {}
+  shuffled: {model.embedding: shuffled}
+  base10: {model.embedding: base10}
+  learned: {model.embedding: learned}

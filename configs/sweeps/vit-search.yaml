@@ -5,4 +5,4 @@ variants:
   ddc: {}
   adamw: {model.optimizer: torch.optim.AdamW}
 grid:
-  model.optimizer.lr: [2.0e-3, 5.0e-3]
+  model.optimizer.lr: [8.0e-4, 2.0e-3, 5.0e-3]
