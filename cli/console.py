@@ -72,6 +72,7 @@ _NOISE = (
 _WARNINGS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"(?s).*(instantiate_classes|add_instantiator|skip_none|JSONARGPARSE_DEPRECATION_WARNINGS)",
+    r"\s*Changing class_path from",
     r"Be aware that when using `ckpt_path`, callbacks",
 )
 

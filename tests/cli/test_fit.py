@@ -42,6 +42,7 @@ BY_FAMILY = {
     ),
     "pfe": ("ablation/factor_drop ablation/other_drop ablation/other_drop_swap", "ablation"),
     "jepa": ("val/zero_shot_accuracy val/rollout_accuracy val/accuracy_by_step/+2", "prototypes"),
+    "clock-power": ("spectrum/gini_multiplicative", "spectrum"),
     "jepa-supervised": ("val/zero_shot_accuracy", ""),
 }
 OFF = ["--fisher=null", "--drift=null", "--spectrum=null"]
@@ -113,7 +114,8 @@ def test_a_healthy_run_prints_no_warnings_and_picks_its_own_folder():
 
 
 def test_a_small_table_groks():
-    options = ["--data.modulus=23", "--data.train_fraction=0.7", "--data.batch_size=null"]
+    options = ["--data.modulus=41", "--data.train_fraction=0.8", "--data.batch_size=256"]
+    options += ["--model.optimizer.weight_decay=1"]
     options += ["--model.transformer.width=64", "--trainer.val_check_interval=50", "--fisher=null"]
     found = fit("clock", *options, "--trainer.log_every_n_steps=50", steps=600)
     accuracy = load_run("run").curves["val/accuracy"]

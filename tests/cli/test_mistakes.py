@@ -8,6 +8,7 @@ from runs import finish, fit, small, start
 
 from gaugelab.cli.main import main
 
+SHARDED = '{"class_path":"lightning.pytorch.strategies.ModelParallelStrategy"}'
 MISTAKES = {
     "fit -c clock --data.modulus=1": "modulus must be from 2",
     "fit -c clock --data.modulus=1000003": "4096, not 1000003",
@@ -51,7 +52,7 @@ MISTAKES = {
     "fit -c vit-quick": "--data.root",
     "fit -c vit-imagenet100 --data.root=nowhere --model.name=test_vit": "not a folder",
     "fit -c vit-imagenet100 --model.name=nope": "timm has no model 'nope'",
-    "fit -c clock --trainer.strategy=ModelParallelStrategy": "shards parameters",
+    f"fit -c clock --trainer.strategy={SHARDED}": "shards parameters",
     "sweep nothing --out out": "neither a file",
 }
 

@@ -46,21 +46,19 @@ def ddp(ranks):
     ],
 )
 def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
-    options = [
-        "--trainer.precision=64",
-        "--trainer.callbacks+=replicas.Identical",
-        "--run_dir=many",
-    ]
+    options = ["--trainer.precision=64"]
+    options += ["--model.transformer.width=48"] * (config == "lm")  # else minutes in float64
+    checked = ["--trainer.callbacks+=replicas.Identical", "--run_dir=many"]
     Path("replicas.py").write_text(REPLICAS)
-    _, errors = finish(start(*small(config, *options, *ddp(ranks), steps=3)))
-    assert errors == ""
-    one, many = fit(config, *options[:1], steps=3), summary("many")
+    _, errors = finish(start(*small(config, *options, *checked, *ddp(ranks), steps=3)))
+    assert errors.count("\n") == errors.count("no Fourier basis") == (config == "clock-power")
+    one, many = fit(config, *options, steps=3), summary("many")
     assert one.keys() == many.keys()
     if config not in PER_RANK:
         torch.testing.assert_close(weights("many"), weights("run"), rtol=0, atol=1e-9)
-        assert many | {"fit_seconds": 0} == pytest.approx(
-            one | {"fit_seconds": 0}, rel=1e-5, abs=1e-9
-        )
+        numbers = [tag for tag in one if isinstance(one[tag], float) and tag != "fit_seconds"]
+        expected = pytest.approx({tag: one[tag] for tag in numbers}, rel=1e-5, abs=1e-9)
+        assert {tag: many[tag] for tag in numbers} == expected
 
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])

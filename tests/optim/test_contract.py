@@ -51,13 +51,19 @@ MODELS = {
 }
 
 
-@pytest.fixture(
-    params=[(base, name) for base in BASES for name in OPTIONS],
-    ids=lambda case: f"{case[0].__name__}-{case[1]}",
-)
+def cases():
+    """The matrix rules see Adam's options only in their vectors, so those cases can wait."""
+    for base in BASES:
+        for name, options in OPTIONS.items():
+            slow = base is not DDCAdam and bool({"rotation", "vertical"} & {*options})
+            marks = [pytest.mark.slow] * slow
+            yield pytest.param((base, options), id=f"{base.__name__}-{name}", marks=marks)
+
+
+@pytest.fixture(params=list(cases()))
 def build(request):
-    base, name = request.param
-    return partial(base, lr=3e-3, weight_decay=0.1, **OPTIONS[name])
+    base, options = request.param
+    return partial(base, lr=3e-3, weight_decay=0.1, **options)
 
 
 def fitted(build, model):
