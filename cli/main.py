@@ -79,5 +79,6 @@ def _run(args: list[str]) -> None:
 
 
 def _fail(error: BaseException) -> None:
-    # Every rank meets the same mistake, and the first one reports it.
-    sys.exit(1 if os.environ.get("LOCAL_RANK", "0") != "0" else f"gaugelab: {error}")
+    # Each rank speaks for itself: only one of them may have met, say, the damaged image.
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")
+    sys.exit(f"gaugelab{f' (rank {rank})' if rank not in (None, '0') else ''}: {error}")

@@ -8,10 +8,13 @@ model:
   init_args:
     transformer:
       depth: 2
+      norm: rms
     optimizer:
+      class_path: gaugelab.optim.DDCMuon
       init_args:
-        lr: 3.0e-3
-        weight_decay: 1.0
+        lr: 1.0e-2
+        betas: [0.9, 0.98]
+        weight_decay: 0.3
 trainer:
-  max_steps: 3000
+  max_steps: 2000
   val_check_interval: 100

@@ -53,7 +53,8 @@ OFF = ["--fisher=null", "--drift=null", "--spectrum=null"]
 )
 @pytest.mark.figures
 def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
-    found = fit(config, steps=4)
+    # On `lm`, the layers' eigenvalues take minutes; the test on two ranks has them at less width.
+    found = fit(config, *["--fisher.layers=false"] * (config == "lm"), steps=4)
     family = BY_FAMILY.get(config) or BY_FAMILY[config.partition("-")[0]]
     tags, figures = (text.split() for text in family)
     assert all(math.isfinite(found[tag]) for tag in EVERYWHERE | {*tags})

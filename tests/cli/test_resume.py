@@ -24,6 +24,12 @@ WITH_TROUBLE = ["--trainer.callbacks+=test_resume.Trouble"]
 class Trouble(Callback):
     """Does what `TROUBLE` says, such as `signal:4`, during that step on the last rank."""
 
+    spoil = False
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, *_):
+        if self.spoil:
+            outputs["loss"].fill_(torch.inf)
+
     def on_before_backward(self, trainer, pl_module, loss):
         what, _, step = os.environ.get("TROUBLE", "").partition(":")
         if step == str(trainer.global_step + 1) and trainer.global_rank == trainer.world_size - 1:
@@ -33,7 +39,7 @@ class Trouble(Callback):
             elif what == "warning":
                 os.killpg(0, signal.SIGUSR1)
             elif what == "loss":
-                loss.data.fill_(torch.inf)
+                self.spoil = True
             elif what == "crash":
                 raise MemoryError
             else:
@@ -167,8 +173,7 @@ def test_one_ranks_bad_loss_stops_both_and_one_device_can_take_over():
     _, errors = on_two_ranks(
         "clock", "--run_dir=run", "--checkpoint_minutes=0", trouble="loss:4", code=1
     )
-    assert errors.count("\n") == 1
-    assert "loss is not finite at step 4" in errors
+    assert errors.count("\n") == errors.count("loss is not finite at step 4") == 2
     assert load_run("run").step == 3
     os.environ["TROUBLE"] = ""
     assert fit("clock", *WITH_TROUBLE, steps=13)["step"] == 13
