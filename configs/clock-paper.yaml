@@ -16,6 +16,8 @@ trainer:
   max_steps: 40000
   val_check_interval: 100
   log_every_n_steps: 20
+fisher:
+  every: 1000
 spectrum:
   every: 500
   figures_every: 5000

@@ -32,7 +32,10 @@ trainer:
 drift:
   per_decade: 4
 fisher:
-  per_decade: 2
+  top_k: 3
+  probe_size: 128
+  trace_samples: 4
+  per_decade: 1
 spectrum:
   per_decade: 3
 snapshots:

@@ -49,7 +49,9 @@ class ImageClassifier(GaugedModule):
         if not (mixup >= 0 and cutmix >= 0 and 0 <= label_smoothing < 1):
             raise ModelError("mixup and cutmix must not be negative, and label_smoothing below 1.")
         defaults = timm.get_pretrained_cfg(name)
-        sized = {"img_size": image_size} if defaults and defaults.fixed_input_size else {}
+        sized: dict[str, Any] = {}
+        if defaults and defaults.fixed_input_size:
+            sized["img_size"] = image_size
         try:
             self.network = timm.create_model(
                 name, num_classes=num_classes, **sized | (options or {})
