@@ -32,13 +32,11 @@ def main(args: Sequence[str] | None = None) -> None:
     elif args == ["--version"]:
         print(f"gaugelab {version('gaugelab')}")
     elif args == ["configs"]:
-        for title, folder in (
-            ("gaugelab fit -c", configs.RUNS),
-            ("\ngaugelab sweep", configs.SWEEPS),
-        ):
-            print(f"{title} ...")
-            for name, description in configs.descriptions(folder).items():
-                print(f"  {name:<21}{description}")
+        lines = []
+        for command, folder in (("fit -c", configs.RUNS), ("sweep", configs.SWEEPS)):
+            names = configs.descriptions(folder).items()
+            lines += [f"gaugelab {command} ...", *(f"  {name:<21}{text}" for name, text in names)]
+        sys.stdout.write("\n".join(lines) + "\n")
     else:
         _run(args)
 

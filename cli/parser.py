@@ -1,8 +1,11 @@
 """The options of the command, and the objects that they describe."""
 
+import re
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
+from inspect import Parameter, signature
 from itertools import pairwise
+from pkgutil import resolve_name
 from typing import Any
 
 from jsonargparse import Namespace
@@ -89,6 +92,10 @@ class Parser(LightningCLI):
             self.config = parser.parse_args(args)
         except ArgumentError as error:
             raise RunError(_explain(parser, args, error)) from None
+        for name, value in self.config.as_dict().items():
+            _refuse_blanks(name, value, Trainer if name == "trainer" else None)
+            if value is None and name in ("seed_everything", "checkpoint_minutes"):
+                raise RunError(f"{name} needs a value.")
         if not 0 <= (seed := self.config["seed_everything"]) < 2**32:
             raise RunError(f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
         for name in ("trainer.val_check_interval", "trainer.log_every_n_steps"):
@@ -154,6 +161,24 @@ def _config_files(config: str) -> list[str]:
     if config in configs.descriptions():
         return [str(path) for path in configs.files(config)]
     return [str(read_yaml(config, configs.RUNS)[0])]
+
+
+def _refuse_blanks(name: str, settings: Any, owner: Any) -> None:
+    """A key with nothing after it is null, which jsonargparse lets through for any type."""
+    if not isinstance(settings, dict):
+        return
+    if "class_path" in settings:
+        owner, settings = resolve_name(settings["class_path"]), settings.get("init_args", {})
+    bases = reversed(owner.__mro__) if isinstance(owner, type) else ()
+    known = {key: p for base in bases for key, p in signature(base.__init__).parameters.items()}
+    for key in (key for key in settings if key in known):
+        default, kind = known[key].default, known[key].annotation
+        optional = default in (None, Parameter.empty) or re.search(
+            "None|Optional|Any|_empty", str(kind)
+        )
+        if settings[key] is None and not optional:
+            raise RunError(f"{name}.{key} needs a value, and is empty or null.")
+        _refuse_blanks(f"{name}.{key}", settings[key], kind)
 
 
 def _explain(parser: LightningArgumentParser, args: list[str], error: ArgumentError) -> str:

@@ -95,6 +95,21 @@ def test_a_bad_file_is_named(contents, cause):
     assert cause in message
 
 
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("data: {init_args: {train_fraction: }}", "data.train_fraction"),
+        ("model: {init_args: {transformer: {depth: }}}", "model.transformer.depth"),
+        ("model: {init_args: {optimizer: {init_args: {lr: }}}}", "model.optimizer.lr"),
+        ("trainer: {max_steps: }", "trainer.max_steps"),
+        ("seed_everything:\ncheckpoint_minutes: 5", "seed_everything"),
+    ],
+)
+def test_a_key_left_blank_is_named(text, name):
+    Path("mine.yaml").write_text(text)
+    assert f"{name} needs a value" in refusal(["fit", "-c", "clock", "-c", "mine.yaml"])
+
+
 def test_a_bug_keeps_its_traceback(monkeypatch):
     def broken(*_):
         raise ValueError("our own fault")
