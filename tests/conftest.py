@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from gaugelab.callbacks import scheduled
+from gaugelab.cli import record
+
 
 @pytest.fixture(autouse=True)
 def _seed_and_scratch_folder(tmp_path, monkeypatch):
@@ -23,8 +26,8 @@ def _seed_and_scratch_folder(tmp_path, monkeypatch):
 def _render_figures_only_on_request(request, monkeypatch):
     """Rendering is most of a tiny run's time. Figures are still built."""
     if not request.node.get_closest_marker("figures"):
-        for module in ("gaugelab.callbacks.scheduled", "gaugelab.cli.record"):
-            monkeypatch.setattr(f"{module}.publish_figure", lambda *_: None)
+        for module in (scheduled, record):
+            monkeypatch.setattr(module, "publish_figure", lambda *_: None)
 
 
 @pytest.fixture
