@@ -120,6 +120,9 @@ class GaugedModule(LightningModule, ABC):
                 if optimizer.max_grad_norm not in (None, clip):
                     raise ModelError("Set gradient_clip_val or max_grad_norm, not both.")
                 optimizer.max_grad_norm = clip
+        elif self.trainer.gradient_clip_val:
+            # A fused optimizer would unscale by itself, too late for Lightning to clip.
+            vars(optimizer)["_step_supports_amp_scaling"] = False
         if self._schedule is None:
             return optimizer
         scheduler = self._schedule(optimizer)

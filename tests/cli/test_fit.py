@@ -154,6 +154,13 @@ def test_gradient_clip_val_is_measured_in_the_frame():
     assert not torch.equal(*(weights(run)["network.head.weight"] for run in ("trainer", "run")))
 
 
+def test_fused_adamw_clips_under_mixed_precision():
+    options = ["--trainer.precision=bf16-mixed", "--trainer.gradient_clip_val=0.01", *OFF]
+    fit("clock-paper", *options, run_dir="plain")
+    fit("clock-paper", *options, "--model.optimizer.fused=true")
+    torch.testing.assert_close(weights("run"), weights("plain"), rtol=0, atol=1e-4)
+
+
 def test_accumulated_batches_make_one_step_on_one_axis():
     common = [*OFF, "--trainer.precision=64"]
     fit("clock", *common, "--data.batch_size=20", run_dir="whole")
