@@ -18,6 +18,8 @@ def _seed_and_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     environment = dict(os.environ)
     yield
+    if torch.distributed.is_initialized():  # Lightning leaves its group until the process ends
+        torch.distributed.destroy_process_group()
     os.environ.clear()
     os.environ.update(environment)
 
