@@ -24,6 +24,8 @@ def inverse_root(matrices: Tensor, root: int, damping: float) -> Tensor | None:
     if (found := eigh(matrices)) is None:
         return None
     values, vectors = found
-    mean = values.mean(-1, keepdim=True).clamp_min(torch.finfo(values.dtype).tiny)
-    powers = (values.clamp_min(0) / mean + damping) ** (-1 / root)
+    mean = values.mean(-1, keepdim=True)
+    # A matrix that is still zero, as behind a zero-initialised layer, must not amplify anything.
+    relative = torch.where(mean > 0, values.clamp_min(0) / mean, 1)
+    powers = (relative + damping) ** (-1 / root)
     return vectors * powers[..., None, :] @ vectors.mT

@@ -275,10 +275,8 @@ def test_zero_initialised_blocks_learn_as_well_as_under_adamw(build, zeroed):
         return loss
 
     expected = annealed(baseline, torch.optim.AdamW(param_groups(baseline), 1e-2, weight_decay=0.1))
-    # The matrix rules, `head_matrix` and `log_norm` take shorter steps at one nominal rate.
-    like_adamw = build.func is DDCAdam and not {"head_matrix", "log_norm"} & {
-        *build.keywords.values()
-    }
+    # The matrix rules, and `log_norm` with its factor |W|, take shorter steps at one nominal rate.
+    like_adamw = build.func is DDCAdam and "scale_step" not in build.keywords
     rate = 1e-2 if like_adamw else 3e-2
     found = annealed(model, fitted(partial(build, lr=rate), model))
     assert start - found > 0.95 * (start - expected)
