@@ -1,6 +1,8 @@
 """The run's TensorBoard events: writing them into its folder, and reading them back."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -28,14 +30,22 @@ class RunLogger(TensorBoardLogger):
 def read_curves(folder: Path) -> Curves:
     """Every scalar of a run, with one value a step however often the run was resumed."""
     curves: Curves = {}
-    for path in sorted(folder.glob("events.out.tfevents.*")):
-        for event in LegacyEventFileLoader(str(path)).Load():
-            if event.session_log.status == event.session_log.START:
-                curves = {
-                    tag: {step: value for step, value in curve.items() if step < event.step}
-                    for tag, curve in curves.items()
-                }
-            for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    curves.setdefault(value.tag, {})[event.step] = value.simple_value
+    for event in _events(folder):
+        if event.session_log.status == event.session_log.START:
+            curves = {
+                tag: {step: value for step, value in curve.items() if step < event.step}
+                for tag, curve in curves.items()
+            }
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                curves.setdefault(value.tag, {})[event.step] = value.simple_value
     return {tag: curve for tag, curve in curves.items() if curve}
+
+
+def _events(folder: Path) -> Iterator[Any]:
+    """The events of every file, oldest file first. Their names tell only the second."""
+    files = [LegacyEventFileLoader(str(p)).Load() for p in folder.glob("events.out.tfevents.*")]
+    begun = [(first, rest) for rest in files if (first := next(rest, None))]
+    for first, rest in sorted(begun, key=lambda file: file[0].wall_time):
+        yield first
+        yield from rest

@@ -1,19 +1,20 @@
 """A sweep file, expanded into its runs."""
 
 import hashlib
-import json
 import math
 import re
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import yaml
+
 from .. import configs
 from .errors import RunError
 from .settings import read_yaml
 
 MAX_RUNS = 10_000
-_KEYS = ("config", "seeds", "grid", "variants")
+_KEYS = ("config", "seeds", "options", "grid", "variants")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def read_plan(sweep: str, options: list[str]) -> list[Job]:
         raise RunError(f"{sweep}: `seeds` must be a list of integers, such as [0, 1, 2].")
     if not (isinstance(grid, dict) and all(map(_is_list, grid.values()))):
         raise RunError(f"{sweep}: `grid` must give each option a list of values.")
+    if not isinstance(common := plan.get("options") or {}, dict):
+        raise RunError(f"{sweep}: `options` must give each option one value.")
     if not (
         isinstance(variants, dict) and all(isinstance(v or {}, dict) for v in variants.values())
     ):
@@ -58,7 +61,7 @@ def read_plan(sweep: str, options: list[str]) -> list[Job]:
     jobs = []
     for name, *point, seed in product(variants or [None], *grid.values(), seeds):
         chosen = dict(zip(grid, point, strict=True))
-        settings = (variants.get(name) or {}) | chosen
+        settings = common | (variants.get(name) or {}) | chosen
         if not isinstance(config := settings.pop("config", plan.get("config")), str):
             raise RunError(f"{sweep}: `config` must name a shipped config or a file.")
         if config not in configs.descriptions() and not config.startswith("~"):
@@ -77,4 +80,6 @@ def _is_list(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+    if isinstance(value, str):
+        return value
+    return yaml.safe_dump([value], default_flow_style=True, width=math.inf).strip()[1:-1]

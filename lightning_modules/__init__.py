@@ -3,7 +3,7 @@
 from .arithmetic import SupervisedArithmetic
 from .base import GaugedModule
 from .errors import ModelError
-from .grokking import Grokking
+from .grokking import ForcedRotation, Grokking
 from .jepa import Jepa
 from .language import LanguageModel
 from .ordinal import Ordinal
@@ -13,6 +13,7 @@ from .sequence import SequenceClassifier
 from .vision import ImageClassifier
 
 __all__ = [
+    "ForcedRotation",
     "GaugedModule",
     "Grokking",
     "ImageClassifier",

@@ -1,0 +1,23 @@
+# A language model trained far past fit on 16,000 bytes, with singular orders; give it --data.path
+# Overlays: lm-quick
+data:
+  init_args:
+    context: 32
+    val_windows: 256
+    max_train_tokens: 16000
+model:
+  init_args:
+    transformer:
+      depth: 3
+      width: 48
+      heads: 2
+trainer:
+  max_steps: 1200
+  val_check_interval: 100
+fisher:
+  top_k: 2
+  probe_size: 16
+  layers: true
+  canonical: true
+  every: 100
+snapshots: null
