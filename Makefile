@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 .PHONY: run test test-all lint bench gpu-check
 
@@ -8,10 +9,10 @@ run: $(VENV)/has-base  ## train the main job
 	$(BIN)/gaugelab fit -c clock
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/has-test
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

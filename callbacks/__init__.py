@@ -9,6 +9,7 @@ from .measures.fisher import fisher_density, fisher_spectrum
 from .measures.layers import layer_spectra
 from .ordinal import OrdinalGeometry
 from .scheduled import ScheduledCallback
+from .scramble import Scramble
 from .sparsity import SpectralSparsity
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "OrdinalGeometry",
     "RowAblation",
     "ScheduledCallback",
+    "Scramble",
     "SpectralSparsity",
     "fisher_density",
     "fisher_spectrum",

@@ -136,6 +136,9 @@ class FisherSpectrum(ScheduledCallback):
             for name, profile in self._profiles.items()
             for key, value in profile.items()
         }
+        for key in ("fisher_min", "activation_min", "stable_rank") if spectra else ():
+            layers = torch.tensor([p[key] for p in self._profiles.values()], dtype=torch.float64)
+            values[f"fisher/mean_{key}"] = float(layers.log().mean().exp())
         if trainer.state.fn != "fit":  # one point is no trajectory
             return values
         cells = {

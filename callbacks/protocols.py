@@ -38,6 +38,14 @@ class Table(Indexed, Protocol):
 
 
 @runtime_checkable
+class Symmetric(Protocol):
+    """A module that knows its gauges."""
+
+    @property
+    def symmetries(self) -> Sequence[Gauge]: ...
+
+
+@runtime_checkable
 class Embedded(Protocol):
     """A module with one embedding for each token."""
 

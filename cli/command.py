@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from .console import Opening, StepBar, quieten, report, say
+from .console import Opening, StepBar, closing_summary, quieten, say
 from .errors import RunError
 from .events import RunLogger
 from .folder import RunFolder, read_tensors, replacing, write_json
@@ -21,7 +21,7 @@ from .guard import Guard, Interrupted
 from .parser import Parser, option_values
 from .record import AtomicCheckpointIO, Record
 from .reseed import Reseed
-from .settings import flatten, refuse_changes
+from .settings import flatten, refuse_changes, same_length
 
 EVALUATIONS = ("validate", "test", "predict")
 COMMANDS = ("fit", *EVALUATIONS, "gauges", "prepare")
@@ -57,12 +57,12 @@ class Request:
             if ckpt_path and ckpt_path.resolve() != self.folder.checkpoint.resolve():
                 raise RunError(f"{run_dir} has its own checkpoint. Drop --ckpt_path or --run_dir.")
             self.checkpoint = self.folder.checkpoint
-        self.step = 0
+        self.step, ended = 0, False
         if self.checkpoint:
             contents = read_tensors(self.checkpoint)
             if "config" not in contents["gaugelab"]:
                 raise RunError(f"{self.checkpoint} is a snapshot; read it with load_run.")
-            self.step = contents["global_step"]
+            self.step, ended = contents["global_step"], contents["gaugelab"]["ended"]
             saved = saved if saved and not ckpt_path else contents["gaugelab"]["config"]
         elif command in EVALUATIONS and not {"-h", "--help", "--print_config"} & {*options}:
             found = f"There is no checkpoint in {run_dir}. " if run_dir else ""
@@ -80,6 +80,8 @@ class Request:
         self.cli = Parser(command, options)
         if saved:
             refuse_changes(saved, self.cli.settings, training=command == "fit")
+        at_limit = self.step >= self.cli.config["trainer.max_steps"] > 0
+        self.finished = at_limit or bool(ended and saved and same_length(saved, self.cli.settings))
 
 
 def fit(request: Request) -> None:
@@ -87,7 +89,7 @@ def fit(request: Request) -> None:
     limits = [cli.config[f"trainer.max_{unit}"] for unit in ("steps", "epochs", "time")]
     if limits[0] == 0 or limits == [-1, None, None]:
         raise RunError("Say how long to train, with a positive --trainer.max_steps.")
-    if request.checkpoint and request.step >= limits[0] > 0:
+    if request.finished:
         if first:
             say(
                 "finished",
@@ -124,7 +126,7 @@ def fit(request: Request) -> None:
                 )
             raise
     if first and (summary := folder.read_summary()):
-        report(folder.path, summary)
+        closing_summary(folder.path, summary)
 
 
 def evaluate(request: Request) -> None:

@@ -94,8 +94,7 @@ def say(label: str, text: str) -> None:
     print(f"{label:>10}  {text}", flush=True)
 
 
-def report(folder: Path, summary: Mapping[str, Any]) -> None:
-    """The closing summary."""
+def closing_summary(folder: Path, summary: Mapping[str, Any]) -> None:
     say("trained", f"{summary['step']:,} steps in {summary['fit_seconds']:.1f} s")
     known = {tag: value for tag, value in summary.items() if value is not None}
     for label, template in FINDINGS:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from .errors import RunError
 
-FORMAT = 1  # of checkpoints and summaries
+FORMAT = 1  # of checkpoints, summaries and a sweep's index
 CONFIG_HEADER = "# A gaugelab run's settings"
 
 
@@ -67,12 +68,7 @@ class RunFolder:
         return text
 
     def read_summary(self) -> dict[str, Any]:
-        try:
-            summary = json.loads(self.summary.read_bytes()) if self.summary.exists() else {}
-        except ValueError as error:
-            raise RunError(f"{self.summary} is damaged: {error}.") from error
-        _check_format(self.summary, summary.get("format", FORMAT))
-        return summary
+        return read_json(self.summary) if self.summary.exists() else {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -129,11 +125,23 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
         file.write(json.dumps(finite, indent=2).encode() + b"\n")
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise RunError(f"{path} is damaged: {error}.") from error
+    _check_format(path, values.get("format", FORMAT))
+    return values
+
+
 def read_tensors(path: Path) -> dict[str, Any]:
     """A checkpoint or a snapshot, on the CPU. Nothing in the file is executed."""
     if not path.is_file():
         raise RunError(f"There is no checkpoint at {path}.")
     try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them
+            if name := archive.testzip():
+                raise zipfile.BadZipFile(name)
         contents = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive can fail in many ways
         raise RunError(f"{path} is damaged, or is not a checkpoint.") from error

@@ -16,6 +16,7 @@ usage: gaugelab COMMAND [options]
   fit -c CONFIG              train, or with --run_dir=DIR start there or resume
   validate --run_dir=DIR     evaluate a run; also test and predict
   sweep SWEEP --out DIR      run seeds x settings, side by side
+  report DIR                 write DIR/report.html, for a run or a sweep
   gauges -c CONFIG           list the symmetries of a config's model
   prepare -c CONFIG          download and cache a config's data
   configs                    list the shipped configs and sweeps
@@ -50,6 +51,7 @@ def _run(args: list[str]) -> None:
     from ..optim import GaugeError
     from .command import run_command
     from .errors import RunError
+    from .report import run_report
     from .sweep import run_sweep
 
     mistakes = (ArgumentError, MisconfigurationException)
@@ -59,6 +61,8 @@ def _run(args: list[str]) -> None:
     try:
         if args[0] == "sweep":
             run_sweep(args[1:])
+        elif args[0] == "report":
+            run_report(args[1:])
         else:
             run_command(args)
     except ValueError as error:  # jsonargparse wraps what a constructor raises

@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -33,6 +34,13 @@ class Job:
         exact = ",".join(words)
         safe = re.sub(r"[^\w.,=+-]", "_", exact).lstrip(".")[:150]
         return safe if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
+
+    def options(self, out: Path) -> list[str]:
+        """The options of `gaugelab fit`, in a sweep whose folder is `out`."""
+        return [*self.args, f"--run_dir={out / self.name}"]
+
+    def log(self, out: Path) -> Path:
+        return out / "logs" / f"{self.name}.log"
 
 
 def read_plan(sweep: str, options: list[str]) -> list[Job]:

@@ -32,7 +32,7 @@ class Record(Callback):
     def __init__(self, folder: RunFolder, settings: str, seed: int | None) -> None:
         self.folder, self._settings, self._seed = folder, settings, seed
         self._earlier: dict[str, float] = {}  # the summary at the checkpoint that was resumed
-        self._started = time.perf_counter()
+        self._started, self._ended = time.perf_counter(), False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.perf_counter()
@@ -53,6 +53,7 @@ class Record(Callback):
             if curves := read_curves(self.folder.path):
                 with writing(self.folder.figures):
                     publish_figure(trainer, self.folder.figures, "curves", training_curves(curves))
+        self._ended = True
         self.save(trainer)
 
     def save(self, trainer: Trainer) -> None:
@@ -67,6 +68,7 @@ class Record(Callback):
             versions = {f"version/{package}": version(package) for package in packages}
             about = {
                 "format": FORMAT,
+                "finished": self._ended,
                 "seed": self._seed,
                 "version/python": platform.python_version(),
             }
@@ -90,8 +92,12 @@ class Record(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        values = self.values(trainer)
-        checkpoint["gaugelab"] = {"format": FORMAT, "config": self._settings, "values": values}
+        checkpoint["gaugelab"] = {
+            "format": FORMAT,
+            "config": self._settings,
+            "values": self.values(trainer),
+            "ended": self._ended,  # by itself, perhaps early, and not by a signal or a crash
+        }
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -63,6 +63,14 @@ def flatten(settings: str) -> dict[str, Any]:
     return dict(walk("", yaml.safe_load(settings)))
 
 
+def same_length(saved: str, wanted: str) -> bool:
+    """Whether the two allow a run the same number of steps and the same time."""
+    old, new = flatten(saved), flatten(wanted)
+    return all(
+        old.get(name) == new.get(name) for name in old | new if name.startswith("trainer.max_")
+    )
+
+
 def refuse_changes(saved: str, wanted: str, *, training: bool) -> None:
     """Raise unless `wanted` continues, or evaluates, the very run that `saved` describes."""
     old, new = flatten(saved), flatten(wanted)

@@ -19,7 +19,7 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCMuon
       init_args:
-        lr: 1.0e-2
+        lr: 2.0e-2
         betas: [0.9, 0.98]
         weight_decay: 0.3
     schedule:

@@ -1,10 +1,10 @@
-# A language model trained far past fit on 16,000 bytes, with singular orders; give it --data.path
+# A language model trained far past fit on 8,000 bytes, with singular orders; give it --data.path
 # Overlays: lm-quick
 data:
   init_args:
     context: 32
     val_windows: 256
-    max_train_tokens: 16000
+    max_train_tokens: 8000
 model:
   init_args:
     transformer:
@@ -12,7 +12,7 @@ model:
       width: 48
       heads: 2
 trainer:
-  max_steps: 1200
+  max_steps: 1000
   val_check_interval: 100
 fisher:
   top_k: 2
@@ -20,4 +20,5 @@ fisher:
   layers: true
   canonical: true
   every: 100
+  trace_samples: 4
 snapshots: null

@@ -14,14 +14,14 @@ from .errors import GaugeError, GaugeWarning
 from .gauges import Gauge
 from .layout import Stack, check_compatible, stacks
 from .memory import Memory, history
-from .moments import Construction, Coordinates, Settings, State, adam
+from .moments import Construction, Coordinates, Settings, State, adam_
 from .step import Options, ScaleStep, Step, Vertical
 
 
 class DDC(Optimizer):
     """A base rule, run at the canonical point of the weights' orbit and kept from moving along it.
 
-    A subclass supplies the rule by overriding `direction`.
+    A subclass supplies the rule by overriding `descend_`.
 
     Args:
         params: Parameters or parameter groups.
@@ -69,24 +69,26 @@ class DDC(Optimizer):
         super().__init__(params, defaults)
         self.gauges = gauges
 
-    def direction(
+    def descend_(
         self,
+        target: Tensor,
         grad: Tensor,
         state: State,
         settings: Settings,
         step: int,
         heads: Sequence[Coordinates],
     ) -> Tensor:
-        """The base rule: a new tensor that, times the learning rate, is taken off the weights.
+        """The base rule: take its step, without decay, off `target`, and return that.
 
         Args:
-            grad: Gradients of `n` like tensors in the frame, [n, ...].
+            target: The weights, or zeros where the step has yet to be projected.
+            grad: Gradients of `n` like tensors in the frame, [n, ...]. To be left as they are.
             state: The rule's own [n, ...] tensors, to be updated in place.
             settings: The parameter group.
             step: The number of this step, from 1.
             heads: Coordinates for a rule that does not commute with rotations by itself.
         """
-        return adam(grad, state, settings, step, heads)
+        return adam_(target, grad, state, settings, step, heads)
 
     @property
     def gauges(self) -> Sequence[Gauge] | None:
@@ -142,7 +144,7 @@ class DDC(Optimizer):
             for step in steps:
                 step.clip_(factor)
         for step in steps:
-            step.finish(self.direction)
+            step.finish(self.descend_)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore a state, keeping its dtypes: torch would cast it all to the parameters' dtype."""

@@ -7,6 +7,7 @@ attention layer with its norm is one. Components of one shape form a *stack*, co
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations, pairwise
 
@@ -14,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .errors import GaugeError
-from .gauges import Action, Block, Cut, Gauge, Rescale
+from .gauges import Action, Block, Cut, Gauge, Rescale, Rotation
 
 # Numbers in a stack. A CPU is fastest while a stack fits its cache; a GPU wants few launches.
-CPU_STACK_SIZE = 2**20
+CPU_STACK_SIZE = 2**22
 GPU_STACK_SIZE = 2**26
 
 
@@ -28,17 +29,37 @@ class Stack:
     slots: list[tuple[Block, ...]]
     actions: tuple[Action, ...]
 
+    @cached_property
+    def _borrowed(self) -> list[bool]:
+        """The slots that need no working copy: one whole parameter, which no frame moves."""
+        moved = {m.slot for a in self.actions if not isinstance(a, Rotation) for m in a.members}
+        return [
+            len(slot) == 1 and index not in moved and slot[0].is_plain
+            for index, slot in enumerate(self.slots)
+        ]
+
     def weights(self) -> list[Tensor]:
-        """A working copy of the weights, one [n, ...] tensor a slot."""
-        return [slot[0].read([piece.parameter.detach() for piece in slot]) for slot in self.slots]
+        """The weights, one [n, ...] tensor a slot. Whatever a frame moves is a copy."""
+        return [
+            slot[0].parameter.detach()[None]
+            if borrowed
+            else slot[0].read([piece.parameter for piece in slot])
+            for slot, borrowed in zip(self.slots, self._borrowed, strict=True)
+        ]
 
     def grads(self) -> list[Tensor]:
-        """A working copy of the gradients, with zeros for missing ones."""
-        return [slot[0].stack([_grad(piece.parameter) for piece in slot]) for slot in self.slots]
+        """The gradients likewise, with zeros for missing ones."""
+        return [
+            _grad(slot[0].parameter)[None]
+            if borrowed
+            else slot[0].stack([_grad(piece.parameter) for piece in slot])
+            for slot, borrowed in zip(self.slots, self._borrowed, strict=True)
+        ]
 
     def write_(self, weights: Sequence[Tensor]) -> None:
-        for slot, stacked in zip(self.slots, weights, strict=True):
-            slot[0].write_([piece.parameter for piece in slot], stacked)
+        for slot, borrowed, stacked in zip(self.slots, self._borrowed, weights, strict=True):
+            if not borrowed:
+                slot[0].write_([piece.parameter for piece in slot], stacked)
 
 
 def stacks(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .gauges import Scale
 from .gauges.action import Member, Tensors
-from .moments import Settings, State, adam
+from .moments import Settings, State, adam_
 
 
 class LogNormStep:
@@ -26,15 +26,16 @@ class LogNormStep:
     def enter_(self, grads: Tensors, state: State, settings: Settings, step: int) -> None:
         """Keep the tangential part of `grads`, and take the radial step from the rest."""
         producers, consumers = self._tangential_(grads)
-        direction = adam((producers + consumers) / 2**0.5, state, settings, step)
-        self._growth = torch.expm1(-settings["lr"] * direction) * self._live
+        radial = (producers + consumers) / 2**0.5
+        self._growth = adam_(torch.zeros_like(radial), radial, state, settings, step).expm1_()
+        self._growth *= self._live
 
     def leave_(self, updates: Tensors) -> None:
-        """Turn the base rule's `updates` into what is subtracted from the weights."""
+        """Turn the base rule's `updates` into what is added to the weights."""
         self._tangential_(updates)
         for m in self._members:
             weight = self._weights[m.slot]
-            updates[m.slot].addcmul_(weight, m.spread(self._growth, weight), value=-1)
+            updates[m.slot].addcmul_(weight, m.spread(self._growth, weight))
 
     def _tangential_(self, tensors: Tensors) -> list[Tensor]:
         """`x <- r (x - s W / r^2)` with `r = |W|`. Returns `s = <x, W>` for each side."""

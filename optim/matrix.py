@@ -11,7 +11,7 @@ from torch import Tensor
 from .ddc import DDC, check_choice, check_range
 from .errors import GaugeError
 from .groups import ROLES
-from .moments import Coordinates, Settings, State, adam, buffer
+from .moments import Coordinates, Settings, State, adam_, buffer
 
 LrAdjustment = Literal["original", "match_rms_adamw"]
 
@@ -23,10 +23,11 @@ class MatrixDDC(DDC, ABC):
     def whiten(
         self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
     ) -> Tensor:
-        """`momentum`, [n, rows, columns], with its singular values brought near 1."""
+        """A copy of `momentum`, [n, rows, columns], with its singular values brought near 1."""
 
-    def direction(
+    def descend_(
         self,
+        target: Tensor,
         grad: Tensor,
         state: State,
         settings: Settings,
@@ -34,7 +35,8 @@ class MatrixDDC(DDC, ABC):
         heads: Sequence[Coordinates],
     ) -> Tensor:
         if settings["role"] != "hidden":
-            return adam(grad, state, settings, step, heads).mul_(settings["adam_lr_factor"])
+            settings = settings | {"lr": settings["lr"] * settings["adam_lr_factor"]}
+            return adam_(target, grad, state, settings, step, heads)
         matrix = grad.flatten(2)  # a convolution is [out, in * kernel]
         momentum = buffer(state, "momentum", matrix).lerp_(matrix, 1 - settings["momentum"])
         if settings["nesterov"]:
@@ -44,7 +46,8 @@ class MatrixDDC(DDC, ABC):
             factor = max(1, rows / columns) ** 0.5
         else:
             factor = 0.2 * max(rows, columns) ** 0.5
-        return (factor * self.whiten(momentum, matrix, state, settings, step)).reshape(grad.shape)
+        direction = self.whiten(momentum, matrix, state, settings, step).reshape(grad.shape)
+        return target.sub_(direction.mul_(settings["lr"] * factor))
 
     def shared(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
         """`function` of some [n, ...] tensors, shaped like the first; each rank does its part."""

@@ -27,26 +27,38 @@ def buffer(state: State, name: str, like: Tensor) -> Tensor:
     return state[name]
 
 
-def adam(
-    grad: Tensor, state: State, settings: Settings, step: int, heads: Sequence["Coordinates"] = ()
+def adam_(
+    target: Tensor,
+    grad: Tensor,
+    state: State,
+    settings: Settings,
+    step: int,
+    heads: Sequence["Coordinates"] = (),
 ) -> Tensor:
-    """Adam's direction `m / (sqrt(v) + eps)`, with its moments in the `heads`' coordinates."""
-    beta1, beta2 = settings["betas"]
+    """`target -= lr * m / (sqrt(v) + eps)`, with the moments in the `heads`' coordinates."""
+    (beta1, beta2), lr, eps = settings["betas"], settings["lr"], settings["eps"]
     for head in heads:
         grad = head.enter(grad)
     grad = grad.contiguous()
-    first = buffer(state, "exp_avg", grad).lerp_(grad, 1 - beta1)
-    square = grad.square()
+    first, second = buffer(state, "exp_avg", grad), buffer(state, "exp_avg_sq", grad)
+    if not heads:  # torch's kernel does it in one pass over memory, where all is contiguous
+        moved, count = target.contiguous(), grad.new_full((), step, dtype=torch.float32)
+        rates = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": 0.0}
+        tensors = [moved], [grad], [first], [second], [], [count]
+        torch._fused_adam_(*tensors, **rates, amsgrad=False, maximize=False)
+        return target.copy_(moved)
+
+    square = grad * grad
     for head in heads:
         square = head.pool(square)
-    second = buffer(state, "exp_avg_sq", grad).lerp_(square, 1 - beta2)
-
+    first.lerp_(grad, 1 - beta1)
+    second.lerp_(square, 1 - beta2)
     correction = (1 - beta2**step) ** 0.5
-    denominator = second.sqrt().add_(settings["eps"] * correction)
-    direction = torch.div(first, denominator, out=denominator).mul_(correction / (1 - beta1**step))
+    denominator = torch.sqrt(second, out=square.contiguous()).add_(eps * correction)
+    direction = torch.div(first, denominator, out=denominator)
     for head in reversed(heads):
         direction = head.leave(direction)
-    return direction
+    return target.sub_(direction.mul_(lr * correction / (1 - beta1**step)))
 
 
 @dataclass

@@ -13,17 +13,34 @@ from .matrix import LrAdjustment, MatrixDDC
 from .moments import Settings, State
 
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients, as in torch.optim.Muon
+GRAM_STEPS = 3  # more in a row would let round-off in G grow out of bounds under TF32
 
 
 def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
-    """Push the singular values of [n, rows, columns] towards 1: `X <- (a + bG + cG^2) X`."""
-    if matrices.shape[1] > matrices.shape[2]:
+    """Push the singular values of [n, rows, columns] towards 1: `X <- (a + bG + cG^2) X`.
+
+    For a wide X, several steps are taken on the small `G = X X^T` alone, and applied at once.
+    """
+    rows, columns = matrices.shape[1:]
+    if rows > columns:
         return newton_schulz(matrices.mT, steps).mT
     a, b, c = QUINTIC
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    for _ in range(steps):
+
+    def polynomial(gram: Tensor) -> Tensor:
+        result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        result.diagonal(dim1=1, dim2=2).add_(a)
+        return result
+
+    run = GRAM_STEPS if columns >= 2 * rows else 1
+    for left in range(steps, 0, -run):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        product = factor = polynomial(gram)
+        for _ in range(min(run, left) - 1):
+            gram = factor @ gram @ factor
+            factor = polynomial(gram)
+            product = factor @ product
+        x = product @ x
     return x
 
 

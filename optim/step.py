@@ -12,9 +12,9 @@ from .gauges import Action, Rescale, Rotation, Scale
 from .layout import Stack
 from .log_norm import LogNormStep
 from .memory import Memory
-from .moments import Construction, Coordinates, Settings, State, adam, buffer, coordinates_for
+from .moments import Construction, Coordinates, Settings, State, adam_, buffer, coordinates_for
 
-Rule = Callable[[Tensor, State, Settings, int, Sequence[Coordinates]], Tensor]
+Rule = Callable[[Tensor, Tensor, State, Settings, int, Sequence[Coordinates]], Tensor]
 ScaleStep = Literal["fold", "log_norm"]
 Vertical = Literal["frozen", "sgd", "adam"]
 
@@ -32,7 +32,7 @@ class Options:
 class Step:
     """Construction carries a stack's weights and gradients into the frame; `finish` does the rest.
 
-    Gradients can be clipped in between. The parameters change only at the very end.
+    Gradients can be clipped in between. No parameter is ever left in the frame.
 
     Args:
         stack: What to step.
@@ -54,6 +54,9 @@ class Step:
         self._counts, self._count, self._options = counts, max(counts), options
         self._refresh = (self._count - 1) % options.refresh_every == 0
         self._weights, self.grads = stack.weights(), stack.grads()
+        self._rotations = [action for action in stack.actions if isinstance(action, Rotation)]
+        scales = [action for action in stack.actions if isinstance(action, Scale)]
+        self._scales = scales if options.scale_step == "log_norm" else []  # stepped on spheres
 
         self.residuals: dict[Action, Tensor] = {}  # at refreshes, of the gauges held frozen
         self._vertical: dict[Action, Tensor] = {}
@@ -70,8 +73,10 @@ class Step:
         self._modes = {action: self._record(action, mode) for action, mode in frame.modes.items()}
 
     def clip_(self, factor: Tensor) -> None:
-        for grad in [*self.grads, *self._vertical.values()]:
-            grad.mul_(factor.to(grad.device))
+        factor = factor.to(self.grads[0].device)
+        self.grads = [grad * factor for grad in self.grads]  # some are the parameters' own
+        for grad in self._vertical.values():
+            grad.mul_(factor)
 
     def finish(self, rule: Rule) -> None:
         stack, weights = self._stack, self._weights
@@ -83,21 +88,20 @@ class Step:
 
         spheres = self._enter_spheres()
         heads = self._head_coordinates()
-        updates = [
-            rule(grad, self._memory[slot], settings, count, heads[slot]).mul_(settings["lr"])
-            if trained[slot]
-            else torch.zeros_like(grad)
-            for slot, (grad, settings, count) in enumerate(
-                zip(self.grads, self._settings, self._counts, strict=True)
-            )
-        ]
+        # An update that needs no more work goes straight into the weights.
+        reworked = {m.slot for a in self._rotations + self._scales for m in a.members}
+        updates = [torch.zeros_like(w) if s in reworked else w for s, w in enumerate(weights)]
+        for slot, (settings, count) in enumerate(zip(self._settings, self._counts, strict=True)):
+            if trained[slot]:
+                state = self._memory[slot]
+                rule(updates[slot], self.grads[slot], state, settings, count, heads[slot])
         for sphere in reversed(spheres):
             sphere.leave_(updates)
-        for action in stack.actions:
-            if isinstance(action, Rotation):
-                state = self._memory[action]
-                action.project_(updates, weights, state["values"], state["basis"])
-        torch._foreach_sub_(weights, updates)
+        for action in self._rotations:
+            state = self._memory[action]
+            action.project_(updates, weights, state["values"], state["basis"])
+        for slot in reworked:
+            weights[slot].add_(updates[slot])
 
         Frame(stack.actions, weights, live=self._live).restore_(self._modes)
         self._follow_orbits()
@@ -116,11 +120,8 @@ class Step:
         return state["mode"]
 
     def _enter_spheres(self) -> list[LogNormStep]:
-        if self._options.scale_step != "log_norm":
-            return []
-        scales = [action for action in self._stack.actions if isinstance(action, Scale)]
         spheres = []
-        for scale in sorted(scales, key=lambda action: isinstance(action, Rescale)):
+        for scale in sorted(self._scales, key=lambda action: isinstance(action, Rescale)):
             settings = self._settings[scale.members[0].slot]
             spheres.append(LogNormStep(scale, self._weights, self._live[scale]))
             spheres[-1].enter_(self.grads, self._memory[scale], settings, self._count)
@@ -129,9 +130,7 @@ class Step:
     def _head_coordinates(self) -> list[list[Coordinates]]:
         """Each slot's view of its rotations, after refreshing their bases if that is due."""
         heads: list[list[Coordinates]] = [[] for _ in self._weights]
-        for action in self._stack.actions:
-            if not isinstance(action, Rotation):
-                continue
+        for action in self._rotations:
             shared = self._memory[action]
             refresh = self._refresh or "basis" not in shared
             kind = coordinates_for(action, self._options.rotation)
@@ -160,8 +159,10 @@ class Step:
                 moments = {
                     n: buffer(state, f"vertical_{n}", grad) for n in ("exp_avg", "exp_avg_sq")
                 }
-                grad = adam(grad, moments, settings, self._count)
-            action.flow_(self._weights, -settings["lr"] * grad)
+                generator = adam_(torch.zeros_like(grad), grad, moments, settings, self._count)
+            else:
+                generator = -settings["lr"] * grad
+            action.flow_(self._weights, generator)
 
 
 def _vertical_gradient(action: Action, weights: list[Tensor], grads: list[Tensor]) -> Tensor:

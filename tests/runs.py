@@ -18,6 +18,7 @@ CONFIGS = list(configs.descriptions())
 LARGE = ("jepa-resnet", "lm", "vit-imagenet100")  # their models are not shrunk
 _SMALL = {
     "clock": ["--data.modulus=13", "--data.batch_size=21", "--model.transformer.width=16"],
+    "grok": ["--data.modulus=13", "--data.batch_size=21", "--model.transformer.depth=3"],
     "synthetic": ["--data.samples=101", "--data.batch_size=21"],
     "ordinal": ["--data.num_items=8"],
     "pfe": ["--data.pairs=203", "--data.batch_size=21", "--model.primes=[3,5,7,11]"],
@@ -80,7 +81,7 @@ def start(*args, **options):
 
 def finish(process, code=0):
     try:
-        out, errors = process.communicate(timeout=300)
+        out, errors = process.communicate(timeout=900)
     finally:
         process.kill()
     assert process.returncode == code, errors

@@ -1,15 +1,23 @@
 """The Python examples in the README and the manual run, and do what they say."""
 
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from runs import fit
+from runs import finish, fit, small, start
 
+from gaugelab.cli import load_run
+from gaugelab.cli.main import main
 from gaugelab.optim import DDCAdam, DDCMuon
 
 ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
 
 
 def examples(page):
@@ -42,6 +50,44 @@ def test_the_optimizers_in_three_kinds_of_loop():
     trained = [p.detach().clone() for p in hugging_face["llama"].parameters()]
     hugging_face["trainer"].train(resume_from_checkpoint="llama/checkpoint-10")
     torch.testing.assert_close(list(hugging_face["llama"].parameters()), trained, rtol=0, atol=0)
+
+
+def test_a_task_a_model_a_gauge_and_a_callback_in_one_file(monkeypatch):
+    page = "docs/extending.md"
+    Path("my_task.py").write_text("\n".join(blocks(page, "python")))
+    for name, text in zip(("parity.yaml", "two.yaml"), blocks(page, "yaml"), strict=True):
+        Path(name).write_text(text)
+    monkeypatch.delitem(sys.modules, "my_task", raising=False)
+    for line in blocks(page, "bash")[0].splitlines():
+        args = shlex.split(line)[1:]
+        finish(start(*args)) if args[0] == "sweep" else main(args)
+    for run in map(load_run, ("runs/parity", "runs/two/seed=1")):
+        bits, parities = run.data.split("val")
+        assert (run.model(bits).argmax(1) == parities).float().mean() > 0.99
+        assert [tag for tag in run.summary if "drift" in tag] == ["gauge/rescale/drift"]
+        assert run.summary["parity/relevant_share"] > 0.8
+    assert "parity/relevant_share" in Path("runs/two/report.html").read_text("utf-8")
+
+
+def test_the_readmes_two_lines():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    names = {"model": model, "example_input": torch.randn(2, 4)}
+    exec(blocks("README.md", "python")[0], names)
+    assert {gauge.kind for gauge in names["optimizer"].gauges} == {"rescale", "logit_shift"}
+
+
+def test_the_manuals_first_commands_on_a_smaller_table(capsys):
+    Path("mine.yaml").write_text("trainer: {log_every_n_steps: 5}")
+    shrunk = [*small("clock", steps=3)[3:], "--data.modulus=13"]
+    for line in blocks("docs/runs.md", "bash")[0].splitlines():
+        args = shlex.split(line, comments=True)[1:]
+        if args[0] == "prepare":
+            small("jepa-mlp")  # writes the miniature data
+            args += ["--data.val_size=11"]
+        main(args + shrunk * (args[0] == "fit"))
+    out = capsys.readouterr().out
+    assert out.count("trained  3 steps") == 7
+    assert all(text in out for text in ("DDCMuon(lr=0.01", "val/loss", "logit_shift", "ready"))
 
 
 def test_gauges_by_hand():

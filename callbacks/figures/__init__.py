@@ -6,7 +6,8 @@ from .curves import training_curves
 from .fisher import layer_profiles, order_table, spectral_density
 from .latent import angle_history, prototype_ring
 from .ordinal import distance_effect, number_line
-from .style import save
+from .spread import spread_over_seeds
+from .style import save, write
 
 __all__ = [
     "ablation_map",
@@ -21,5 +22,7 @@ __all__ = [
     "singular_vectors",
     "spectra",
     "spectral_density",
+    "spread_over_seeds",
     "training_curves",
+    "write",
 ]

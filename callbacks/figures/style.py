@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import IO, Any, ParamSpec
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,6 +12,7 @@ from matplotlib.rcsetup import cycler
 P = ParamSpec("P")
 
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#999999"
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#E69F00", "#56B4E9", "#000000", GREY)
 WIDTH = 7.0  # inches
 
 _STYLE: Any = {
@@ -20,7 +21,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
-    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, PURPLE, GREY]),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "lines.linewidth": 1.3,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
@@ -46,10 +47,15 @@ def panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figu
     return figure, figure.subplots(rows, columns, squeeze=False, **sharing)
 
 
+def write(figure: Figure, target: Path | IO[bytes], kind: str) -> None:
+    """Render a figure in a format such as `png`, `pdf` or `svg`."""
+    with matplotlib.rc_context(_STYLE):
+        figure.savefig(target, format=kind, dpi=200)
+        figure.set_layout_engine("none")  # solved once; it is half the cost of each further copy
+
+
 def save(figure: Figure, stem: Path) -> None:
     """Write `stem.png` and `stem.pdf`."""
     stem.parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context(_STYLE):
-        figure.savefig(f"{stem}.png", dpi=200)
-        figure.set_layout_engine("none")  # solved once; it is half the cost of each further copy
-        figure.savefig(f"{stem}.pdf")
+    for kind in ("png", "pdf"):
+        write(figure, Path(f"{stem}.{kind}"), kind)

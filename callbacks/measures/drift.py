@@ -28,7 +28,7 @@ def positions(gauges: Sequence[Gauge]) -> list[Position]:
     """A float64 snapshot of where each gauge stands."""
     found = []
     for stack in stacks(dict.fromkeys(b.parameter for g in gauges for b in g.blocks), gauges):
-        weights = [weight.double() for weight in stack.weights()]
+        weights = [weight.to(torch.float64, copy=True) for weight in stack.weights()]
         frame = Frame(stack.actions, [weight.clone() for weight in weights])
         for stage in (LogitShift, NormScale, Rescale, Rotation):
             actions = [action for action in stack.actions if isinstance(action, stage)]

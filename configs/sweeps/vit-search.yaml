@@ -1,8 +1,16 @@
-# One search over learning rates for DDCMuon and AdamW on vit-quick; give it --data.root
+# One search over rate and decay for DDCAdam and AdamW on a 32-pixel ViT; give it --data.root
 config: vit-quick
 seeds: [0]
+options:
+  data.image_size: 32
+  model.optimizer: DDCAdam
+  trainer.max_steps: 600
+  trainer.val_check_interval: 300
+  drift: null
+  fisher: null
 variants:
-  ddc: {}
-  adamw: {model.optimizer: torch.optim.AdamW}
+  adamw: {model.gauges: []}
+  ddc-adam: {}
 grid:
-  model.optimizer.lr: [8.0e-4, 2.0e-3, 5.0e-3]
+  model.optimizer.lr: [3.0e-4, 1.0e-3, 3.0e-3]
+  model.optimizer.weight_decay: [0.05, 0.5]

@@ -45,6 +45,11 @@ class Block:
         return self.parameter.numel() // self.parameter.shape[self.axis] * self.channels
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `read` would only copy the parameter."""
+        return self.cut is None and not self.offset and self.parameter.element_size() >= 4
+
+    @property
     def span(self) -> str:
         """The cut in index notation, such as `[:, 64:128]`; empty for a whole parameter."""
         if self.cut is None:
@@ -64,7 +69,7 @@ class Block:
         stacked = torch.stack([self.view(tensor) for tensor in tensors])
         if self.cut is not None:
             stacked = stacked.flatten(self.axis + 1, self.axis + 2)
-        return stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+        return stacked if stacked.element_size() >= 4 else stacked.float()
 
     def read(self, parameters: Sequence[Tensor]) -> Tensor:
         """`stack`, for weights: the values that the model computes with."""

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from ..linalg import eigh
 from .action import Action, Member, Tensors, uniform
@@ -26,15 +27,20 @@ class Rotation(Action):
 
     def split(self, member: Member, tensor: Tensor) -> Tensor:
         """`tensor` as [n, heads, repeats, head_dim, columns]."""
-        return member.channels(tensor).unflatten(1, (self.heads, -1, self.head_dim))
+        if member.axis:
+            tensor = tensor.transpose(1, 2)
+        repeats = tensor.shape[1] // (self.heads * self.head_dim)
+        return tensor.reshape(tensor.shape[0], self.heads, repeats, self.head_dim, -1)
 
     def join(self, member: Member, split: Tensor, like: Tensor) -> Tensor:
         """The inverse of `split`."""
-        return split.reshape(like.movedim(member.axis + 1, 1).shape).movedim(1, member.axis + 1)
+        if member.axis:
+            split = split.unflatten(4, (like.shape[1], -1)).movedim(4, 1)
+        return split.reshape_as(like)
 
     def times(self, matrix: Tensor, member: Member, tensor: Tensor) -> Tensor:
         """Each head of `tensor` multiplied by its own `matrix`."""
-        return self.join(member, matrix[:, :, None] @ self.split(member, tensor), tensor)
+        return self.join(member, _turn(matrix, member, self.split(member, tensor)), tensor)
 
     def outer(self, left: Tensors, right: Tensors) -> Tensor:
         """`sum(left right^T)` over the members, per head."""
@@ -73,12 +79,13 @@ class Rotation(Action):
         """
         overlap = self.outer(updates, weights)
         generator = self.solve(overlap - overlap.mT, weights, values, basis)
-        motions = [generator[:, :, None] @ self.split(m, weights[m.slot]) for m in self.members]
-        size = torch.stack([motion.flatten(2).norm(dim=2) for motion in motions]).square().sum(0)
+        motions = [_turn(generator, m, self.split(m, weights[m.slot])) for m in self.members]
+        size = torch.stack([vector_norm(motion, dim=(2, 3, 4)) for motion in motions])
+        size = size.square().sum(0)
         length = (overlap * generator).sum((2, 3)) / size.clamp_min(torch.finfo(size.dtype).tiny)
+        length = length[..., None, None, None]
         for m, motion in zip(self.members, motions, strict=True):
-            motion.mul_(length[..., None, None, None])
-            updates[m.slot].sub_(self.join(m, motion, updates[m.slot]))
+            updates[m.slot].sub_(self.join(m, motion.mul_(length), updates[m.slot]))
 
     def flow_(self, weights: Tensors, generator: Tensor) -> None:
         rotation = torch.linalg.matrix_exp(generator.double()).to(generator.dtype)
@@ -117,6 +124,12 @@ class RopeRotation(Rotation):
 
     def solve(self, skew: Tensor, weights: Tensors, values: Tensor, basis: Tensor) -> Tensor:
         return skew * self.mask(skew) / _pair_sums(self.spectrum(weights)[0])
+
+
+def _turn(matrix: Tensor, member: Member, split: Tensor) -> Tensor:
+    """`matrix @ split`, laid out like the member: a transposing copy would cost more."""
+    matrix = matrix.unsqueeze(2)
+    return (split.mT @ matrix.mT).mT if member.axis else matrix @ split
 
 
 def _pair_sums(values: Tensor) -> Tensor:

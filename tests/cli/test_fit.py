@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gaugelab.cli import RunError, load_run
 from gaugelab.cli.main import main
 from gaugelab.datamodules import ModularTable
-from gaugelab.lightning_modules import Grokking
+from gaugelab.lightning_modules import ForcedRotation, Grokking
 from gaugelab.lightning_modules.networks import TransformerConfig
 from gaugelab.optim import DDCMuon, WarmupDecay
 
@@ -29,10 +29,13 @@ BY_FAMILY = {
         "spectrum/key_frequencies spectrum/tuned_fraction gauge/rotation/drift gauge/rescale/leak",
         "spectrum neurons singular_vectors",
     ),
+    "clock-race": ("val/accuracy", ""),
+    "grok": ("val/accuracy", ""),
     "synthetic": ("", ""),
     "lm": ("val/gap val/train_loss gauge/rope_rotation/drift", ""),
     "vit": (
-        "val/accuracy val/top5_accuracy fisher/stable_rank/head fisher/readable_cells",
+        "val/accuracy val/top5_accuracy fisher/stable_rank/head fisher/readable_cells "
+        "fisher/mean_activation_min",
         "fisher_layers singular_orders",
     ),
     "ordinal": (
@@ -125,6 +128,39 @@ def test_a_small_table_groks():
     assert found["gauge/rescale/drift"] < 1e-6
 
 
+def test_an_overlay_keeps_the_callbacks_and_drops_another_optimizers_arguments():
+    Path("mine.yaml").write_text(
+        "model: {init_args: {optimizer: {class_path: torch.optim.SGD}}}\nfisher: {top_k: 3}\n"
+        "trainer: {callbacks: [{class_path: LearningRateMonitor}]}\n"
+    )
+    assert {"fisher/lambda_3", "gauge/rescale/drift"} <= fit("clock", "-c", "mine.yaml").keys()
+    model = load_run("run").config["model"]["init_args"]
+    assert (model["loss_dtype"], model["optimizer"]["init_args"]["lr"]) == ("float64", 5e-3)
+    assert "betas" not in model["optimizer"]["init_args"]
+    assert torch.load("run/checkpoints/last.ckpt")["epoch"] <= 1  # of three passes over the data
+
+
+def test_the_forced_rotation_is_no_symmetry_and_the_torus_is():
+    config = TransformerConfig(width=16, heads=2, positions="rope", init_std=0.5)
+    for kind, is_symmetry in ((Grokking, True), (ForcedRotation, False)):
+        module = kind(8, 3, 7, config).double()
+        tokens = module.example_input()
+        before = module(tokens)
+        for gauge in module.symmetries.only("rotation", "rope_rotation"):
+            gauge.randomize_()
+        assert len(module.symmetries.only("rotation", "rope_rotation")) == 2
+        assert torch.allclose(module(tokens), before) == is_symmetry
+
+
+@pytest.mark.parametrize(("gauges", "same"), [([], True), (["--model.gauges=[]"], False)])
+def test_a_scrambled_start_changes_adamws_losses_and_not_ddcadams(gauges, same):
+    options = [*OFF, *gauges, "--trainer.precision=64", "--model.schedule=null"]
+    plain = fit("clock", *options, run_dir="plain")
+    moved = fit("clock", *options, "--trainer.callbacks+=Scramble")
+    assert moved["weights/norm"] > 1.1 * plain["weights/norm"]
+    assert (moved["val/loss"] == pytest.approx(plain["val/loss"], rel=1e-6)) == same
+
+
 def test_callbacks_change_no_weight():
     fit("clock", "--fisher.canonical=true", run_dir="on")
     assert "fisher/canonical/trace" in summary("on")
@@ -205,7 +241,7 @@ def test_checkpoints_open_in_a_new_process_however_the_module_was_built():
     trainer.fit(module, datamodule=ModularTable(13))
     trainer.save_checkpoint("python.ckpt")
     code = (
-        "from gaugelab.lightning_modules import Grokking\n"
+        "from gaugelab.lightning_modules import ForcedRotation, Grokking\n"
         "for path in ('run/checkpoints/last.ckpt', 'python.ckpt'):\n"
         "    print(Grokking.load_from_checkpoint(path, weights_only=True).network.head.in_features)"
     )

@@ -129,8 +129,11 @@ def test_a_damaged_or_newer_checkpoint():
     fit("clock")
     path = Path("run/checkpoints/last.ckpt")
     checkpoint = torch.load(path)
-    path.write_bytes(path.read_bytes()[:1000])
-    assert "damaged" in refusal(["validate", "--run_dir=run"])
+    whole, weight = path.read_bytes(), checkpoint["state_dict"]["network.head.weight"]
+    changed = whole.replace(weight.numpy().tobytes(), (2 * weight).numpy().tobytes())
+    for damaged in (whole[:1000], changed):
+        path.write_bytes(damaged)
+        assert "damaged" in refusal(["validate", "--run_dir=run"])
     checkpoint["gaugelab"]["format"] += 1
     torch.save(checkpoint, path)
     assert "Upgrade" in refusal(["fit", "--run_dir=run"])

@@ -22,6 +22,10 @@ import torch
 from lightning.pytorch import Callback
 
 class Identical(Callback):
+    def on_before_backward(self, trainer, module, loss):
+        draws = module.all_gather(torch.rand(()))
+        assert len(draws.unique()) == trainer.world_size  # as for dropout
+
     def on_train_end(self, trainer, module):
         for parameter in module.parameters():
             assert torch.equal(parameter, trainer.strategy.broadcast(parameter.detach()))
@@ -39,6 +43,7 @@ def ddp(ranks):
         pytest.param(config, ranks, marks=[] if (config, ranks) in QUICK else [pytest.mark.slow])
         for config, ranks in [
             *((config, 2) for config in CONFIGS),
+            ("clock", 3),  # 101 held-out pairs
             ("ordinal", 3),
             ("lm-quick", 3),
             ("vit-quick", 3),

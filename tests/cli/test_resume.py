@@ -1,12 +1,16 @@
 """A run that stops and goes on is the run that never stopped."""
 
 import errno
+import json
+import math
 import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,9 +19,13 @@ from lightning.pytorch import Callback
 from runs import finish, fit, small, start, summary, weights
 
 from gaugelab.cli import load_run
+from gaugelab.cli.events import RunLogger, read_curves
 from gaugelab.cli.folder import RunFolder
 from gaugelab.cli.main import main
 
+FAMILIES = ("clock", "ordinal", "pfe", "jepa-cnn", "lm-quick", "vit-quick", "synthetic-relu")
+OPTIMIZERS = ("DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW")
+TWO = ["--trainer.devices=2", "--trainer.strategy=ddp"]
 WITH_TROUBLE = ["--trainer.callbacks+=test_resume.Trouble"]
 
 
@@ -38,6 +46,9 @@ class Trouble(Callback):
                 signal.raise_signal(signal.SIGTERM)
             elif what == "warning":
                 os.killpg(0, signal.SIGUSR1)
+            elif what == "timeout":  # Slurm warns submitit, which must pass it on
+                os.kill(os.getppid(), signal.SIGUSR2)
+                time.sleep(2)
             elif what == "loss":
                 self.spoil = True
             elif what == "crash":
@@ -52,6 +63,11 @@ def assert_same_run(a, b):
     assert summary(a) | {"fit_seconds": 0} == summary(b) | {"fit_seconds": 0}
 
 
+def hardest(config, optimizer):
+    random = ["--data.num_workers=1", "--data.rand_augment=9", "--model.mixup=1"]
+    return [f"--model.optimizer={optimizer}", *WITH_TROUBLE, *random * ("vit" in config)]
+
+
 def cases():
     quick = {
         ("clock", "DDCAdam"),
@@ -59,18 +75,15 @@ def cases():
         ("ordinal", "DDCShampoo"),
         ("vit-quick", "DDCAdam"),
     }
-    for config in ("clock", "ordinal", "pfe", "jepa-cnn", "lm-quick", "vit-quick"):
-        for optimizer in ("DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW"):
+    for config in FAMILIES:
+        for optimizer in OPTIMIZERS:
             marks = [] if (config, optimizer) in quick else [pytest.mark.slow]
             yield pytest.param(config, optimizer, marks=marks)
 
 
 @pytest.mark.parametrize(("config", "optimizer"), list(cases()))
 def test_a_signal_saves_and_the_same_command_resumes(config, optimizer):
-    options = [f"--model.optimizer={optimizer}", *WITH_TROUBLE]
-    options += ["--data.num_workers=1", "--data.rand_augment=9", "--model.mixup=1"] * (
-        "vit" in config
-    )
+    options = hardest(config, optimizer)
     fit(config, *options, run_dir="unbroken", steps=13)
     for step in (4, 9):  # between validations, and at one
         os.environ["TROUBLE"] = f"signal:{step}"
@@ -102,6 +115,24 @@ def test_a_finished_run_says_so_and_can_be_made_longer(capsys):
     main(["fit", "--run_dir=run", "--trainer.max_steps=12"])
     assert_same_run("run", "unbroken")
     assert "max_steps: 6" in Path("run/config-1.yaml").read_text()
+
+
+def test_a_run_that_stopped_early_is_finished_too(capsys):
+    stop = {"monitor": "val/loss", "stopping_threshold": 99}
+    option = f"--trainer.callbacks={json.dumps({'class_path': 'EarlyStopping', 'init_args': stop})}"
+    for _ in range(2):
+        assert fit("clock", option)["step"] == 3
+    assert "finished  already" in capsys.readouterr().out
+
+
+def test_curves_keep_every_point_and_follow_time_whatever_the_files_are_called():
+    for name, first, value in (("9", 0, 1.0), ("10", 10_000, math.inf)):
+        logger = RunLogger(Path(name), first)
+        for step in range(first, 10_002):
+            logger.experiment.add_scalar("x", value, step)
+        logger.finalize("success")
+        next(Path(name).glob("events.*")).rename(f"events.out.tfevents.0.host.1.{name}")
+    assert list(read_curves(Path())["x"].values()) == [1.0] * 10_000 + [math.inf] * 2
 
 
 @pytest.mark.parametrize("where", ["--run_dir=run", "--ckpt_path=run/checkpoints/last.ckpt"])
@@ -144,27 +175,57 @@ def test_two_live_runs_cannot_share_a_folder():
 
 def on_two_ranks(config, *options, trouble="", code=0):
     os.environ["TROUBLE"], os.environ["PYTHONPATH"] = trouble, os.pathsep.join(sys.path)
-    two = ["--trainer.devices=2", "--trainer.strategy=ddp"]
-    return finish(start(*small(config, *WITH_TROUBLE, *two, *options, steps=13)), code)
+    return finish(start(*small(config, *WITH_TROUBLE, *TWO, *options, steps=13)), code)
+
+
+# One rank's part in many runs: starting Python anew for each would take four times as long.
+RANK = """
+import json, os, sys
+import torch
+from gaugelab.cli.guard import Interrupted
+from gaugelab.cli.main import main
+
+for trouble, args in json.loads(sys.argv.pop()):
+    os.environ["TROUBLE"], stopped = trouble, False
+    try:
+        main(args)
+    except Interrupted:
+        stopped = True
+    assert stopped == bool(trouble)
+    torch.distributed.barrier()
+"""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("config", "optimizer"),
-    [
-        ("clock", "DDCAdam"),
-        ("ordinal", "torch.optim.AdamW"),
-        ("pfe", "DDCShampoo"),
-        ("jepa-cnn", "DDCMuon"),
-        ("lm-quick", "DDCShampoo"),
-        ("vit-quick", "DDCMuon"),
-    ],
-)
-def test_two_ranks_resume_after_a_signal_to_the_last_one(config, optimizer):
-    options = [f"--model.optimizer={optimizer}"]
-    on_two_ranks(config, *options, "--run_dir=unbroken")
-    on_two_ranks(config, *options, "--run_dir=run", trouble="signal:4", code=143)
-    on_two_ranks(config, *options, "--run_dir=run")
+@pytest.mark.parametrize("config", FAMILIES)
+def test_two_ranks_resume_under_every_optimizer(config):
+    runs = [
+        (trouble, small(config, *hardest(config, o), *TWO, f"--run_dir={o}/{name}", steps=13))
+        for o in OPTIMIZERS
+        for name, trouble in (("unbroken", ""), ("run", "signal:4"), ("run", ""))
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    job |= {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, json.dumps(runs)],
+            env=os.environ | job | {"LOCAL_RANK": rank},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    assert [finish(rank)[0].count("resumed at step 4") for rank in ranks] == [len(OPTIMIZERS), 0]
+    for optimizer in OPTIMIZERS:
+        assert_same_run(f"{optimizer}/run", f"{optimizer}/unbroken")
+
+
+@pytest.mark.slow
+def test_two_new_processes_resume_after_a_signal_to_the_last_one():
+    on_two_ranks("clock", "--run_dir=unbroken")
+    on_two_ranks("clock", "--run_dir=run", trouble="signal:4", code=143)
+    on_two_ranks("clock", "--run_dir=run")
     assert_same_run("run", "unbroken")
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from twins import gauges_of, log_probabilities, loss_of, train, transformer
 
 from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
+from gaugelab.optim.muon import newton_schulz
 
 
 def assert_same(a, b, atol=1e-10):
@@ -147,3 +148,15 @@ def test_a_failing_eigh_is_retried_in_float64_or_skipped(monkeypatch, base, fail
     assert found < before - 0.2
     gap = (log_probabilities(model) - log_probabilities(healthy)).abs().max()
     assert (gap < 5e-3) == (len(failing) == 1)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 12])
+@pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16)])
+def test_newton_schulz_is_its_polynomial_on_the_singular_values_even_at_low_rank(shape, steps):
+    u, _, vh = torch.linalg.svd(torch.randn(3, *shape, dtype=torch.float64), full_matrices=False)
+    values = torch.logspace(0, -3, 16, dtype=torch.float64) * (torch.arange(16) < 12)
+    matrices, values = u * values @ vh, values / values.norm()
+    for _ in range(steps):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(newton_schulz(matrices, steps), u * values @ vh, rtol=0, atol=1e-8)
+    assert torch.linalg.matrix_norm(newton_schulz(matrices.float(), steps), 2).max() < 1.25

@@ -1,0 +1,55 @@
+"""One quantity under several settings, with its spread over seeds."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from .style import PALETTE, WIDTH, styled
+
+Curve = Mapping[int, float]  # step -> value
+MAX_POINTS = 500
+
+
+@styled
+def spread_over_seeds(settings: Mapping[str, Sequence[Curve]], quantity: str) -> Figure:
+    """The median and the range at the steps that all of a setting's seeds have.
+
+    Where some seeds have stopped, a median of the rest would mislead, so those are drawn singly.
+    """
+    named = len(settings) > 1
+    figure = Figure(figsize=(WIDTH / 2, 2.2 + 0.16 * len(settings) * named))
+    axis, lines = figure.subplots(), {}
+    for (name, seeds), colour in zip(settings.items(), cycle(PALETTE), strict=False):
+        steps = _thin(sorted(set(seeds[0]).intersection(*seeds))) if seeds else []
+        if steps:
+            values = np.array([[curve[step] for step in steps] for curve in seeds])
+            (lines[name],) = axis.plot(steps, np.median(values, 0), color=colour)
+            axis.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.15, lw=0)
+        for curve in seeds:
+            rest = _thin([step for step in curve if not steps or step >= steps[-1]])
+            axis.plot(rest, [curve[step] for step in rest], color=colour, lw=0.5, alpha=0.7)
+
+    low, high = axis.dataLim.intervaly
+    if low >= 0 and "accuracy" not in quantity and high > 30 * axis.dataLim.minposy:
+        axis.set_yscale("log", nonpositive="mask")
+    steps = [step for seeds in settings.values() for curve in seeds for step in curve]
+    if 10 * np.median(steps) < max(steps):  # a logarithmic schedule
+        axis.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axis.set_xlim(left=0)
+    axis.minorticks_off()
+    axis.set_xlabel("step")
+    axis.set_title(quantity, loc="left", parse_math=False)
+    if named and lines:
+        labels = [textwrap.shorten(name, 60, placeholder="…") for name in lines]
+        legend = figure.legend(lines.values(), labels, loc="outside lower left", labelspacing=0.2)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figure
+
+
+def _thin(steps: list[int]) -> list[int]:
+    """At most about `MAX_POINTS` of them, the last included."""
+    return steps[:: -(1 + len(steps) // MAX_POINTS)][::-1]

@@ -1,0 +1,22 @@
+# Steps to grok: the clock at a constant rate and without measurements, stopped at 99%
+# Overlays: clock
+model:
+  init_args:
+    schedule:
+      init_args:
+        warmup_steps: 20
+        decay_fraction: 0
+trainer:
+  max_steps: 600
+  val_check_interval: 20
+  callbacks:
+    - class_path: lightning.pytorch.callbacks.EarlyStopping
+      init_args:
+        monitor: val/accuracy
+        mode: max
+        stopping_threshold: 0.99
+        patience: 1000000
+drift: null
+fisher: null
+spectrum: null
+snapshots: null

@@ -1,0 +1,131 @@
+"""Reports of sweeps whose results are planted, read back with an HTML parser."""
+
+import base64
+import json
+import math
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import scipy.stats
+import torch
+from runs import fit
+
+from gaugelab.callbacks.figures import spread_over_seeds
+from gaugelab.cli.events import RunLogger
+from gaugelab.cli.main import main
+from gaugelab.cli.plan import Job
+from gaugelab.cli.statistics import estimate, wilson
+from gaugelab.cli.tables import write_index
+
+HOSTILE = '<script>alert(1)</script>"&$\\frac$'
+
+
+class Page(HTMLParser):
+    """The elements of a report, and the text of its tables' cells by the table's id."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.elements, self.tables, self._rows, self._cell = [], {}, [], []
+        self.feed(Path(folder, "report.html").read_text("utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+        if tag == "table":
+            self._rows = self.tables.setdefault(dict(attrs).get("id"), [])
+        elif tag == "tr":
+            self._rows.append([])
+        elif tag in ("td", "th"):
+            self._cell = []
+
+    def handle_data(self, data):
+        self._cell.append(data)
+
+    def handle_endtag(self, tag):
+        if tag in ("td", "th"):
+            self._rows[-1].append(" ".join(" ".join(self._cell).split()))
+
+    def images(self):
+        return {attrs["alt"]: attrs["src"] for tag, attrs in self.elements if tag == "img"}
+
+
+def plant(results, failed=()):
+    """A sweep's folder. `results[variant, rate]` lists each seed's final values."""
+    jobs = []
+    for (variant, rate), seeds in results.items():
+        for seed, values in enumerate(seeds):
+            jobs.append(Job({"variant": variant, "a.lr": rate, "seed": str(seed)}, []))
+            logger = RunLogger(folder := Path("out", jobs[-1].name), 0)
+            for step in (1, 2):
+                logger.log_metrics({"val/loss": values["val/loss"] / step}, step)
+            logger.finalize("success")
+            (folder / "summary.json").write_text(json.dumps({"finished": True} | values))
+    write_index(Path("out"), jobs, [jobs[index] for index in failed])
+
+
+def losses(*values):
+    return [{"val/loss": value} for value in values]
+
+
+@pytest.mark.parametrize("count", [2, 3, 11, 200])
+def test_the_intervals_are_scipys(count):
+    values = torch.randn(count).tolist()
+    found, interval = estimate(values), scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(interval)
+    for passed in (0, 1, count):
+        expected = scipy.stats.binomtest(passed, count).proportion_ci(method="wilson")
+        assert wilson(passed, count) == pytest.approx(expected)
+
+
+def test_means_counts_and_paired_differences_of_each_variants_best():
+    grokked = [{"val/loss": 2.0, "grok/step": 100}, *losses(3.0, 4.5)]
+    results = {("a", "1"): losses(5, 6, 7), ("a", "2"): losses(1, 2, 3), (HOSTILE, "1"): grokked}
+    plant(results | {(HOSTILE, "2"): losses(0.1, 0.1, 0.1)}, failed=[-1])
+    main(["report", "out", "--success", "val/loss <= 2"])
+    page = Page("out")
+    _, _, best, hostile, broken = page.tables["results"]
+    assert best == ["a", "2", "3 of 3", "2 of 3 21% to 94%", "2 ± 2.5 2 (1 to 3)", "none"]
+    assert (hostile[0], hostile[-1]) == (HOSTILE, "100 in 1 of 3 runs")
+    assert broken[2] == "2 of 3"  # and so it is not the best, whatever its mean
+    assert page.tables["differences"][1][:2] == [f"{HOSTILE}, lr=1", "1.167 ± 0.72 1 (1 to 1.5)"]
+
+    assert "script" not in {tag for tag, _ in page.elements}
+    (source,) = page.images().values()
+    assert ElementTree.fromstring(base64.b64decode(source.partition(",")[2])).tag.endswith("svg")
+
+
+@pytest.mark.figures
+def test_one_run_with_its_settings_and_figures_and_nothing_to_fetch():
+    found = fit("synthetic-relu", "--fisher=null", "--drift=null")
+    main(["report", "run"])
+    page = Page("run")
+    assert float(page.tables["results"][1][2]) == pytest.approx(found["val/loss"], rel=1e-3)
+    assert ["model.optimizer.lr", "0.03"] in page.tables["settings"]
+    figure = base64.b64decode(page.images()["curves"].partition(",")[2])
+    assert figure == Path("run/figures/curves.png").read_bytes()
+    links = [attrs[key] for _, attrs in page.elements for key in ("src", "href") if key in attrs]
+    assert len(links) > 3
+    assert all(link.startswith("data:") for link in links)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["nowhere"], "neither a run nor a sweep"),
+        (["out", "--by=val/los"], "Did you mean val/loss?"),
+        (["out", "--success=val/loss"], "must look like"),
+    ],
+)
+def test_a_mistake(options, cause):
+    plant({("a", "1"): losses(1.0)})
+    with pytest.raises(SystemExit, match=re.escape(cause)):
+        main(["report", *options])
+
+
+def test_the_median_stops_where_a_seed_does():
+    seeds = [{1: 1.0, 2: 2.0}, {1: 2.0, 2: 9.0, 3: 4.0}, {1: 6.0, 2: 3.0, 3: math.nan}]
+    median, *singles = spread_over_seeds({"a": seeds}, "x").axes[0].lines
+    assert median.get_xydata().tolist() == [[1, 2], [2, 3]]
+    assert singles[1].get_xydata().tolist() == [[2, 9], [3, 4]]
