@@ -19,10 +19,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
+# `make bench ROWS=fisher` runs some of them.
+ROWS := grokking optimizers fisher images jepa sweep discovery
 bench: $(VENV)/has-bench
-	$(BIN)/python benchmarks/grokking_step.py
-	$(BIN)/python benchmarks/optimizer_step.py
-	$(BIN)/python benchmarks/discovery.py
+	set -e; for row in $(ROWS); do $(BIN)/python benchmarks/$$row.py; done
 
 # `make gpu-check OFFLINE=1` uses $(PYTHON) and the packages it already has, and no network.
 ifdef OFFLINE
@@ -35,8 +35,8 @@ gpu-check:
 	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device.')"
 	$(if $(OFFLINE),$(PYTHON) -m pip install --quiet --upgrade --no-index --no-deps --no-build-isolation --target build/site .)
 	$(GPU_PYTHON) -m pytest tests/test_devices.py -k cuda
-	$(GPU_PYTHON) benchmarks/optimizer_step.py
-	$(if $(OFFLINE),,$(GPU_PYTHON) benchmarks/grokking_step.py)
+	$(GPU_PYTHON) benchmarks/optimizers.py
+	$(if $(OFFLINE),,set -e; for row in grokking fisher images jepa; do $(GPU_PYTHON) benchmarks/$$row.py; done)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from .console import Opening, StepBar, closing_summary, quieten, say
+from .cpu import tune_process
 from .errors import RunError
 from .events import RunLogger
 from .folder import RunFolder, read_tensors, replacing, write_json
@@ -32,7 +33,7 @@ def run_command(args: Sequence[str]) -> None:
     if command not in COMMANDS:
         raise RunError(f"{command!r} is not a command. `gaugelab --help` lists them.")
     quieten()
-    torch.set_flush_denormal(True)  # decaying weights and moments otherwise slow a CPU manyfold
+    tune_process()
     request = Request(command, options)
     if command == "fit":
         fit(request)

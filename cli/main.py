@@ -1,10 +1,12 @@
 """The entry point: quick commands without torch, and users' mistakes without a traceback."""
 
 import errno
+import gc
 import os
 import sys
 from argparse import ArgumentError
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -27,7 +29,7 @@ CONFIG is a shipped config's name or a YAML file; later ones and options overlay
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command; `args` stands in for the command line."""
-    args = list(sys.argv[1:] if args is None else args)
+    own_process, args = args is None, list(sys.argv[1:] if args is None else args)
     if args in ([], ["-h"], ["--help"]):
         print(USAGE)
     elif args == ["--version"]:
@@ -39,7 +41,17 @@ def main(args: Sequence[str] | None = None) -> None:
             lines += [f"gaugelab {command} ...", *(f"  {name:<21}{text}" for name, text in names)]
         sys.stdout.write("\n".join(lines) + "\n")
     else:
+        if own_process:
+            _import_for_good()
         _run(args)
+
+
+def _import_for_good() -> None:
+    """Spare the garbage collector the libraries' million objects: at import, in a run, at exit."""
+    gc.disable()
+    import_module(".command", __package__)
+    gc.freeze()
+    gc.enable()
 
 
 def _run(args: list[str]) -> None:

@@ -2,6 +2,10 @@
 # Overlays: clock
 model:
   init_args:
+    optimizer:
+      init_args:
+        lr: 1.0e-2
+        weight_decay: 1.0
     schedule:
       init_args:
         warmup_steps: 20

@@ -11,6 +11,9 @@ model:
       depth: 3
       width: 48
       heads: 2
+    optimizer:
+      init_args:
+        lr: 1.0e-2
 trainer:
   max_steps: 1000
   val_check_interval: 100

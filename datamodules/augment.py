@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
+import torch
 import torchvision.transforms.v2.functional as F
 from torch import Tensor
 
 CENTRE = 0.875  # of the shorter side, for evaluation
-_GREY = [128.0]
+_GREY = 128
+Pair = tuple[float, float]
 
 
 def centre_crop(image: Tensor, size: int) -> Tensor:
@@ -27,14 +30,29 @@ def random_crop(image: Tensor, size: int, min_area: float, noise: Sequence[float
     return image.flip(2) if noise[4] < 0.5 else image
 
 
-def _affine(
-    x: Tensor, angle: float = 0, shift: Sequence[float] = (0, 0), shear: Sequence[float] = (0, 0)
-) -> Tensor:
-    pixels = [float(int(share * 150 / 331 * x.shape[-1])) for share in shift]
+def _affine(x: Tensor, angle: float = 0, shift: Pair = (0, 0), shear: Pair = (0, 0)) -> Tensor:
+    """A nearest-neighbour map only moves pixels, so it is found once and applied as a look-up."""
+    sources, inside = _sources(x.shape[-1], x.device, angle, shift, shear)
+    moved = x.flatten(2).gather(2, sources.expand(*x.shape[:2], -1))
+    return moved.sub_(_GREY).mul_(inside).add_(_GREY).view_as(x)  # uint8 wraps round and back
+
+
+@lru_cache(maxsize=32)
+def _sources(
+    size: int, device: torch.device, angle: float, shift: Pair, shear: Pair
+) -> tuple[Tensor, Tensor]:
+    """For each pixel of the result, the number of its source, and whether it has one."""
+    pixels = [float(int(share * 150 / 331 * size)) for share in shift]
     degrees = [math.degrees(math.atan(0.3 * amount)) for amount in shear]
-    return F.affine(
-        x, -30.0 * angle, pixels, 1.0, degrees, fill=_GREY, center=[0, 0] if any(shear) else None
-    )
+    numbers = torch.arange(1.0, size**2 + 1, dtype=torch.float32).view(1, size, size)
+    centre = [0.0, 0.0] if any(shear) else None
+    moved = F.affine(numbers, -30.0 * angle, pixels, 1.0, degrees, center=centre).flatten()
+    return (moved.long() - 1).clamp_min(0).to(device), (moved > 0).byte().to(device)
+
+
+def _solarize(x: Tensor, threshold: float) -> Tensor:
+    """`255 - x` from `threshold` up, by flipping bits: `torch.where` is ten times slower."""
+    return x ^ (x >= math.ceil(threshold)).byte().neg_()
 
 
 # RandAugment's operations at torchvision's strengths, for a signed magnitude m from -1 to 1.
@@ -50,13 +68,13 @@ OPERATIONS: tuple[Callable[[Tensor, float], Tensor], ...] = (
     lambda x, m: F.adjust_contrast(x, 1 + 0.9 * m),
     lambda x, m: F.adjust_sharpness(x, 1 + 0.9 * m),
     lambda x, m: F.posterize(x, 8 - round(4 * abs(m))),
-    lambda x, m: F.solarize(x, 255 * (1 - abs(m))),
+    lambda x, m: _solarize(x, 255 * (1 - abs(m))),
     lambda x, m: F.autocontrast(x),
     lambda x, m: F.equalize(x),
 )
 
 
-def rand_augment_(images: Tensor, magnitude: float, noise: Tensor) -> Tensor:
+def rand_augment(images: Tensor, magnitude: float, noise: Tensor) -> Tensor:
     """RandAugment on a uint8 batch, wherever it is: images that drew alike are done together.
 
     Args:
@@ -65,10 +83,11 @@ def rand_augment_(images: Tensor, magnitude: float, noise: Tensor) -> Tensor:
         noise: Uniform numbers on the CPU, [batch, operations in a row].
     """
     for draws in (noise * 2 * len(OPERATIONS)).long().T:
-        for draw in draws.unique().tolist():
-            chosen = (draws == draw).nonzero()[:, 0].to(images.device, non_blocking=True)
-            operation, sign = OPERATIONS[draw // 2], draw % 2 * 2 - 1
-            images.index_copy_(
-                0, chosen, operation(images.index_select(0, chosen), sign * magnitude / 30)
-            )
+        draws, order = draws.sort(stable=True)
+        kinds, counts = (part.tolist() for part in draws.unique_consecutive(return_counts=True))
+        there, back = torch.stack([order, order.argsort()]).to(images.device, non_blocking=True)
+        images = images.index_select(0, there)
+        for draw, group in zip(kinds, images.split(counts), strict=True):
+            group.copy_(OPERATIONS[draw // 2](group, (draw % 2 * 2 - 1) * magnitude / 30))
+        images = images.index_select(0, back)
     return images

@@ -19,7 +19,7 @@ from .stream import Batch, Split, StreamDataModule, seeded
 class ImageFolders(StreamDataModule):
     """Batches of uint8 images and labels from `root/train/<class>/` and `root/val/<class>/`.
 
-    Workers decode and crop. RandAugment then runs on the whole batch, on the training device.
+    Workers decode and crop. RandAugment takes whole batches, on the GPU or else in the workers.
 
     Args:
         root: A full ImageNet tree, or one with just the wanted classes.
@@ -91,7 +91,7 @@ class ImageFolders(StreamDataModule):
         return torch.stack([centre_crop(image, self.image_size) for image in images]), labels
 
     def train_batch(self, indices: Tensor, share: slice, step: int) -> Batch:
-        from .augment import random_crop
+        from .augment import rand_augment, random_crop
 
         noise = torch.rand(len(indices), 7, generator=seeded(self.order_seed, step, 1))[share]
         images, labels = self._read("train", indices[share])
@@ -99,18 +99,22 @@ class ImageFolders(StreamDataModule):
             random_crop(image, self.image_size, self._min_crop, numbers)
             for image, numbers in zip(images, noise.tolist(), strict=True)
         ]
-        return torch.stack(crops), labels, noise[:, 5:]
+        if not self._magnitude:
+            return torch.stack(crops), labels
+        if self._for_gpu:
+            return torch.stack(crops), labels, noise[:, 5:]
+        return rand_augment(torch.stack(crops), self._magnitude, noise[:, 5:]), labels
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Batch:
-        from .augment import rand_augment_
+        from .augment import rand_augment
 
         images, labels = (
             tensor.to(device, non_blocking=device.type == "cuda") for tensor in batch[:2]
         )
-        if len(batch) > 2 and self._magnitude:
-            rand_augment_(images, self._magnitude, batch[2])
+        if len(batch) > 2:
+            images = rand_augment(images, self._magnitude, batch[2])
         return images, labels
 
     def load(
@@ -121,8 +125,7 @@ class ImageFolders(StreamDataModule):
             batch_size=None,
             sampler=requests,
             num_workers=self._workers,
-            pin_memory=self.trainer is not None
-            and self.trainer.strategy.root_device.type == "cuda",
+            pin_memory=self._for_gpu,
             worker_init_fn=_leave_signals_to_the_parent,
             generator=seeded(0),
         )
@@ -133,6 +136,12 @@ class ImageFolders(StreamDataModule):
 
     def fingerprint(self) -> Any:
         return [self.classes, self.size("train"), self.size("val")]
+
+    @property
+    def _for_gpu(self) -> bool:
+        if self.trainer is None:
+            return torch.cuda.is_available()
+        return self.trainer.strategy.root_device.type == "cuda"
 
     def _read(self, split: Split, indices: Tensor) -> tuple[Iterator[Tensor], Tensor]:
         files = self._files[split]

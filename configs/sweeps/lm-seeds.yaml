@@ -1,6 +1,19 @@
-# lm-quick with DDCAdam and with AdamW, each at its best rate, on fresh seeds; give it --data.path
+# DDCAdam, its options and AdamW at the settings best for all, on fresh seeds; give it --data.path
 config: lm-quick
-seeds: [100, 101]
+seeds: [100, 101, 102]
+options:
+  model.optimizer.lr: 4.0e-3
+  model.optimizer.weight_decay: 0.3
+  trainer.max_steps: 600
+  trainer.val_check_interval: 300
+  drift: null
+  fisher: null
+  snapshots: null
 variants:
-  ddc: {}
-  adamw: {model.optimizer: torch.optim.AdamW, model.optimizer.lr: 3.0e-3}
+  adamw: {model.gauges: []}
+  ddc-fold: {}
+  ddc-log-norm: {model.optimizer.scale_step: log_norm}
+  rotations-only: {model.gauges: [rotation, rope_rotation]}
+  head-scalar: {model.optimizer.rotation: head_scalar}
+  head-matrix: {model.optimizer.rotation: head_matrix}
+  body-frame-topk: {model.optimizer.rotation: body_frame_topk}

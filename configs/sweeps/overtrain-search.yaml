@@ -8,4 +8,4 @@ variants:
   ddc-log-norm: {model.optimizer.scale_step: log_norm}
 grid:
   model.optimizer.lr: [3.0e-3, 1.0e-2, 3.0e-2]
-  model.optimizer.weight_decay: [0.1, 1.0, 3.0]
+  model.optimizer.weight_decay: [0.1, 1.0, 3.0, 10.0]

@@ -8,5 +8,5 @@ variants:
   ddc-muon: &muon {model.optimizer: DDCMuon, model.optimizer.adjust_lr_fn: match_rms_adamw}
   muon: {<<: *muon, model.gauges: []}
 grid:
-  model.optimizer.lr: [5.0e-3, 1.0e-2, 2.0e-2, 4.0e-2]
+  model.optimizer.lr: [5.0e-3, 1.0e-2, 2.0e-2, 4.0e-2, 8.0e-2]
   model.optimizer.weight_decay: [0.5, 1.0, 2.0]

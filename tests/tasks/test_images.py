@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from gaugelab.datamodules import DataError, ImageFolders
-from gaugelab.datamodules.augment import OPERATIONS, rand_augment_
+from gaugelab.datamodules.augment import OPERATIONS, rand_augment
 from gaugelab.datamodules.image_files import ImageFiles, read_classes
 
 ROOT = Path("images")
@@ -122,7 +122,8 @@ def test_an_interrupted_or_truncated_cache_is_built_again(monkeypatch):
 def test_batched_rand_augment_is_torchvisions_on_each_image(sign):
     images = torch.randint(30, 220, (len(OPERATIONS), 3, 32, 32), dtype=torch.uint8)
     noise = (torch.arange(len(OPERATIONS))[:, None] + 0.5 + sign / 4) / len(OPERATIONS)
-    found, peer = rand_augment_(images.clone(), 9, noise), v2.RandAugment(fill=128)
+    order, peer = torch.randperm(len(images)), v2.RandAugment(fill=128)
+    found = rand_augment(images[order], 9, noise[order])[order.argsort()]
     operations = peer._AUGMENTATION_SPACE.items()
     for image, ours, (name, (magnitudes, signed)) in zip(images, found, operations, strict=True):
         table = magnitudes(31, 32, 32)

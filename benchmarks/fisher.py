@@ -1,0 +1,41 @@
+"""The top ten Fisher eigenvalues of the clock's network to 1e-3, beside curvlinops with `eigsh`."""
+
+from functools import partial
+
+import torch
+from curvlinops import GGNLinearOperator
+from scipy.sparse.linalg import eigsh
+from timing import DEVICE, race
+from torch import Tensor, nn
+
+from gaugelab.callbacks import fisher_spectrum
+from gaugelab.datamodules import ModularTable
+from gaugelab.lightning_modules.networks import Transformer
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    tokens, answers = (tensor.to(DEVICE) for tensor in ModularTable().split("train"))
+    model, found = Transformer(114, 3, 113).to(DEVICE), {}
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(50):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens), answers).backward()
+        optimizer.step()
+
+    def theirs() -> Tensor:
+        parameters, data = list(model.parameters()), [(tokens, answers)]
+        loss = nn.CrossEntropyLoss()
+        operator = GGNLinearOperator(model, loss, parameters, data, check_deterministic=False)
+        values = eigsh(operator.to_scipy(), k=10, tol=1e-3, return_eigenvectors=False)
+        return torch.from_numpy(values).double().sort(descending=True).values
+
+    def ours() -> Tensor:
+        return fisher_spectrum(model, tokens, top_k=10, trace_samples=2).eigenvalues
+
+    def keep(name: str) -> None:
+        found[name] = contenders[name]()
+
+    contenders = {"curvlinops and eigsh": theirs, "fisher_spectrum": ours}
+    title = "Top ten Fisher eigenvalues, 3,763 pairs, both on our network"
+    race(title, {name: partial(keep, name) for name in contenders}, rounds=3)
+    torch.testing.assert_close(*found.values(), rtol=1e-3, atol=0)
