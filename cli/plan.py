@@ -66,18 +66,22 @@ def read_plan(sweep: str, options: list[str]) -> list[Job]:
     if (total := math.prod(map(len, [seeds, variants or [None], *grid.values()]))) > MAX_RUNS:
         raise RunError(f"{sweep} has {total:,} runs, and the limit is {MAX_RUNS:,}.")
 
-    jobs = []
+    jobs, shipped, found = [], configs.descriptions(), {}
     for name, *point, seed in product(variants or [None], *grid.values(), seeds):
         chosen = dict(zip(grid, point, strict=True))
         settings = common | (variants.get(name) or {}) | chosen
         if not isinstance(config := settings.pop("config", plan.get("config")), str):
             raise RunError(f"{sweep}: `config` must name a shipped config or a file.")
-        if config not in configs.descriptions() and not config.startswith("~"):
-            config = str(path.parent / config)
+        if config not in found:
+            beside = config if config in shipped else str(path.parent / Path(config).expanduser())
+            found[config] = beside
+            read_yaml(beside, configs.RUNS)  # now, and not once for every run
         args = [f"--{option}={_text(value)}" for option, value in settings.items()]
         labels = ({"variant": name} if variants else {}) | chosen | {"seed": seed}
         labels = {str(key): _text(value) for key, value in labels.items()}
-        jobs.append(Job(labels, ["-c", config, *args, f"--seed_everything={seed}", *options]))
+        jobs.append(
+            Job(labels, ["-c", found[config], *args, f"--seed_everything={seed}", *options])
+        )
     if len({job.name for job in jobs}) < len(jobs):
         raise RunError(f"{sweep} lists a seed or a value twice.")
     return jobs

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...optim import Gauge, canonical_weights
 from ...optim.isolation import isolated, unwrap
 from ..errors import MeasurementError
-from .lanczos import lanczos, project_off
+from .lanczos import lanczos, project_off_
 from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, check_memory, output_of
 
 MAX_TOP_K = 500
+WORKING_COPIES = 10  # of the weights, beside the Lanczos basis: the training state and the products
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def fisher_spectrum(
     """The top eigenvalues and the trace of the true Fisher matrix, in eval mode.
 
     For cross-entropy this is the Gauss-Newton matrix, so it needs no labels. It costs two backward
-    passes for each of about `3 * top_k` products, and one for each trace sample. The model, its
-    gradients and the random state are left as they were.
+    passes for each of about `10 + 3 * top_k` products, and one for each trace sample. The model,
+    its gradients and the random state are left as they were.
 
     Example:
         >>> fisher_spectrum(model, tokens, top_k=5).eigenvalues
@@ -74,10 +75,13 @@ def fisher_spectrum(
     """
     check_settings(top_k, trace_samples, tolerance)
     probe = (inputs, mask, chunk_size, distributed)
-    with _fisher(model, probe, likelihood, gauges, vectors=3 * top_k) as fisher:
-        krylov = lanczos(fisher.times, fisher.template, top_k, tolerance, 100 + 10 * top_k)
+    with _fisher(model, probe, likelihood, gauges, vectors=10 + 3 * top_k) as fisher:
+        steps = min(100 + 10 * top_k, fisher.room)
+        krylov = lanczos(fisher.times, fisher.template, top_k, tolerance, steps)
         samples = (fisher.sample(number) for number in range(trace_samples))
-        rest = torch.stack([project_off(g, krylov.basis).double().square().sum() for g in samples])
+        rest = torch.tensor(
+            [project_off_(g, krylov.basis) ** 2 for g in samples], dtype=torch.float64
+        )
     error = float(rest.std()) / trace_samples**0.5
     return Spectrum(krylov.eigenvalues, krylov.residuals, krylov.trace + float(rest.mean()), error)
 
@@ -128,17 +132,18 @@ def _fisher(
 ) -> Iterator["_Fisher"]:
     model = unwrap(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    basis = 4 * vectors * sum(parameter.numel() for parameter in trainable)
-    check_memory(model, basis, f"The {vectors} Lanczos vectors of this measurement")
+    size = sum(max(4, p.element_size()) * p.numel() for p in trainable)
+    what = f"The {vectors} Lanczos vectors of this measurement"
+    room = check_memory(model, (vectors + WORKING_COPIES) * size, what) // size - WORKING_COPIES
     # Fused attention kernels have no second derivative.
     with isolated(model), sdpa_kernel(SDPBackend.MATH):
         canonical = canonical_weights(gauges)
         weights = {p: canonical.get(p, p).detach().requires_grad_() for p in trainable}
-        yield _Fisher(model, weights, ProbeBatch(model, *probe), likelihood)  # pyright: ignore[reportArgumentType]
+        yield _Fisher(model, weights, ProbeBatch(model, *probe), likelihood, room)  # pyright: ignore[reportArgumentType]
 
 
 class _Fisher:
-    """Products with the Fisher matrix, summed over chunks and ranks."""
+    """Products with the Fisher matrix, summed over chunks and ranks. `room` vectors would fit."""
 
     def __init__(
         self,
@@ -146,8 +151,9 @@ class _Fisher:
         weights: dict[Tensor, Tensor],
         batch: ProbeBatch,
         likelihood: Likelihood,
+        room: int,
     ) -> None:
-        self._batch = batch
+        self._batch, self.room = batch, room
         self._linearise = lambda chunk: _Jacobian(model, weights, chunk, likelihood)
         self._kept = self._linearise(batch.chunks[0]) if len(batch.chunks) == 1 else None
         first = next(iter(weights))
@@ -162,12 +168,11 @@ class _Fisher:
         return self._pull_back(lambda j: j.curvature.sample(number) / self._batch.targets**0.5)
 
     def _pull_back(self, cotangent: Callable[["_Jacobian"], Tensor]) -> Tensor:
-        total = torch.zeros_like(self.template, memory_format=torch.contiguous_format)
-        for chunk in self._batch.chunks:
+        def part(chunk: Chunk) -> Tensor:
             jacobian = self._kept or self._linearise(chunk)
-            total += jacobian.transpose_times(cotangent(jacobian))
-            del jacobian
-        return self._batch.total_(total)
+            return jacobian.transpose_times(cotangent(jacobian)).to(self.template.dtype)
+
+        return self._batch.total_(reduce(Tensor.add_, map(part, self._batch.chunks)))
 
 
 class _Jacobian:

@@ -1,5 +1,6 @@
 """The largest eigenvalues of a positive semi-definite operator."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ def lanczos(
 ) -> Krylov:
     """Iterate until each of the top `k` has a residual below `tolerance` times its value.
 
-    Like every single-vector method, this may list an exactly repeated eigenvalue too few times.
+    `operator` must return a new tensor. Like every single-vector method, this may list an exactly
+    repeated eigenvalue too few times.
     """
     rng = torch.Generator().manual_seed(seed)
     eps, steps = torch.finfo(like.dtype).eps, min(max_steps, len(like))
@@ -36,20 +38,23 @@ def lanczos(
     basis: list[Tensor] = []
     tridiagonal = torch.zeros(steps + 1, steps + 1, dtype=torch.float64)
     values = residuals = shares = tridiagonal[0, :0]
-    vector = None
+    vector, beta, previous = None, 0.0, like
     for step in range(steps):
         restarted = vector is None
         if vector is None:
-            vector = project_off(torch.randn(len(like), generator=rng).to(like), basis)
+            vector = torch.randn(len(like), generator=rng).to(like)
+            beta = project_off_(vector, basis)
         if step % _BLOCK == 0:
             blocks.append(like.new_empty(_BLOCK, len(like)))
-        current = torch.div(vector, vector.norm(), out=blocks[-1][step % _BLOCK])
+        current = torch.div(vector, beta, out=blocks[-1][step % _BLOCK])
         basis = [*blocks[:-1], blocks[-1][: step % _BLOCK + 1]]
 
         vector = operator(current)
-        tridiagonal[step, step] = float(vector @ current)
-        vector = project_off(vector, basis)
-        beta = float(vector.double().norm())
+        tridiagonal[step, step] = alpha = float(vector @ current)
+        vector.sub_(current, alpha=alpha)  # the recurrence first, so that one pass usually serves
+        if not restarted:
+            vector.sub_(previous, alpha=beta)
+        beta, previous = project_off_(vector, basis), current
         ritz, vectors = torch.linalg.eigh(tridiagonal[: step + 1, : step + 1])
         values, residuals = ritz.flip(0)[:k].clamp_min(0), beta * vectors[-1].flip(0)[:k].abs()
         shares = vectors[0].flip(0)[:k].square()
@@ -74,8 +79,21 @@ def lanczos(
     return Krylov(values, residuals, shares, basis, float(tridiagonal.trace()))
 
 
-def project_off(vector: Tensor, basis: list[Tensor]) -> Tensor:
-    """`vector` without its part in `basis`. One pass is not enough in float32; two are."""
-    for rows in basis * 2:
-        vector = vector - (rows @ vector) @ rows
-    return vector
+def project_off_(vector: Tensor, basis: list[Tensor]) -> float:
+    """Take `vector`'s part in `basis` out of it, and return the norm of the rest.
+
+    A pass that cancels most of the vector leaves round-off in the basis, and is then repeated.
+    """
+    norm = _norm(vector)
+    for _ in range(2):
+        for rows in basis:
+            vector.addmv_(rows.T, rows @ vector, alpha=-1)
+        before, norm = norm, _norm(vector)
+        if norm > before / 2:
+            break
+    return norm
+
+
+def _norm(vector: Tensor) -> float:
+    """Summed in float64, piece by piece: a whole copy would be as large as the model."""
+    return math.hypot(*torch.stack([p.double().norm() for p in vector.split(2**20)]).tolist())

@@ -7,7 +7,7 @@ variants:
   muon: &muon
     model.optimizer: DDCMuon
     model.optimizer.adjust_lr_fn: match_rms_adamw
-    model.optimizer.lr: 0.02
+    model.optimizer.lr: 0.04
     model.gauges: []
   ddc-muon: {<<: *muon, model.gauges: [logit_shift, rescale, rotation]}
   log-norm: {model.optimizer.scale_step: log_norm, model.optimizer.lr: 0.02, model.optimizer.weight_decay: 0.5}

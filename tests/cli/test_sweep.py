@@ -91,6 +91,7 @@ def test_the_grid_overlays_a_variant_which_overlays_the_options():
         ("config: clock\nseeds: [1, 1]", "twice"),
         ("config: clock\ngrid: {a: 1}", "list of values"),
         ("seeds: [1]", "`config`"),
+        ("config: clok", "Did you mean clock"),
         ("config: clock\noptions: [a]", "one value"),
         (f"config: clock\nseeds: {[*range(200)]}\ngrid: {{a: {[*range(200)]}}}", "40,000 runs"),
     ],

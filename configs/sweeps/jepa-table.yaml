@@ -1,0 +1,19 @@
+# BRo-JEPA's table and learned angles with the MLP encoder; score each run with `gaugelab test`
+config: jepa-mlp
+seeds: [100, 101]
+options:
+  model.optimizer.lr: 6.0e-3
+  model.optimizer.weight_decay: 0.0
+  trainer.val_check_interval: 4000
+  drift: null
+  fisher: null
+  snapshots: null
+variants:
+  mfr: {}
+  mfr-learned: {model.angles: learned}
+  mfr-random: {model.angles: random}
+  sfr: {model.predictor: sfr, model.optimizer.weight_decay: 0.1}
+  sfr-learned: {model.predictor: sfr, model.optimizer.weight_decay: 0.1, model.angles: learned}
+  supervised: {config: jepa-supervised, model.optimizer.weight_decay: 0.1}
+  additive: {model.predictor: additive}
+  consistency: {model.predictor: additive, model.consistency_weight: 0.3}
