@@ -3,6 +3,7 @@
 import math
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
@@ -19,6 +20,7 @@ from gaugelab.lightning_modules.networks import Transformer
 from gaugelab.optim import DDCAdam, WarmupDecay, find_gauges
 
 ADAMW = ["--model.optimizer=torch.optim.AdamW", "--model.optimizer.fused=true"]
+MUON = [f"--model.optimizer{x}" for x in ("=DDCMuon", ".lr=0.04", ".adjust_lr_fn=match_rms_adamw")]
 BETAS = (0.9, 0.98)
 warnings.filterwarnings("ignore", "HookedTransformer is deprecated")
 
@@ -127,9 +129,9 @@ def overhead(steps: int = 200) -> None:
 
 
 def time_to_grok(seeds: int = 10, limit: int = 600) -> None:
-    """All take the recipe that `race-search` finds best for both AdamW and DDCAdam."""
-    reached: dict[str, list[float]] = {"TransformerLens": [], "AdamW": [], "DDCAdam": []}
-    next_seed = {name: count(99) for name in reached}  # 99 warms up
+    """Each optimizer takes its best recipe from the sweep `race-search`."""
+    reached: dict[str, list[float]] = defaultdict(list)
+    next_seed = defaultdict(partial(count, 99))  # 99 warms up
 
     def hooked() -> Seconds:
         ours, data = begin(next(next_seed["TransformerLens"]), 512)
@@ -156,6 +158,7 @@ def time_to_grok(seeds: int = 10, limit: int = 600) -> None:
         "TransformerLens, AdamW": hooked,
         "gaugelab fit, AdamW": partial(ours, "AdamW", *ADAMW),
         "gaugelab fit, DDCAdam": partial(ours, "DDCAdam"),
+        "gaugelab fit, Muon": partial(ours, "Muon", *MUON, "--model.gauges=[]"),
     }
     race(f"Time to 99% held out, median of {seeds} seeds", contenders, rounds=seeds)
     print("  median steps:", {name: statistics.median(x[1:]) for name, x in reached.items()})

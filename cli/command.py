@@ -76,8 +76,10 @@ class Request:
             options = ["-c", saved, *(f"--trainer.{option}" for option in here), *options]
         elif saved and not configs:
             options = ["-c", saved, *options]
-        elif saved:  # a seed that was drawn at random stays what it was
-            options = [f"--seed_everything={flatten(saved)['seed_everything']}", *options]
+        elif saved:  # what chance or the hardware chose stays what it was
+            old = flatten(saved)
+            chosen = ["seed_everything", *["trainer.precision"] * old["prefer_bf16"]]
+            options = [*(f"--{name}={old[name]}" for name in chosen), *options]
         self.cli = Parser(command, options)
         if saved:
             refuse_changes(saved, self.cli.settings, training=command == "fit")

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
@@ -79,6 +80,12 @@ class Parser(LightningCLI):
         parser.add_argument(
             "--checkpoint_minutes", type=float, default=10.0, help="Minutes between checkpoints."
         )
+        parser.add_argument(
+            "--prefer_bf16",
+            type=bool,
+            default=False,
+            help="If trainer.precision is not set: bf16-mixed on a GPU that has it, else float32.",
+        )
         for slot, kind in SLOTS.items():
             summary = (kind.__doc__ or "").partition("\n")[0]
             parser.add_argument(f"--{slot}", type=kind | None, help=summary.replace("%", "%%"))
@@ -101,6 +108,10 @@ class Parser(LightningCLI):
         for name in ("trainer.val_check_interval", "trainer.log_every_n_steps"):
             if isinstance(value := self.config[name], int | float) and value <= 0:
                 raise RunError(f"{name} must be positive, not {value}.")
+        if self.config["prefer_bf16"] and self.config["trainer.precision"] is None:
+            on_gpu = self.config["trainer.accelerator"] != "cpu" and torch.cuda.is_available()
+            fast = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+            self.config["trainer.precision"] = "bf16-mixed" if fast else "32-true"
 
     def instantiate_classes(self) -> None:
         """Left to `build`, so that settings can be checked before anything is spent."""

@@ -19,11 +19,11 @@ model:
       init_args:
         warmup_steps: 500
         shape: cosine
+prefer_bf16: true
 trainer:
   max_steps: 20000
   val_check_interval: 500
   log_every_n_steps: 50
-  precision: bf16-mixed
 fisher:
   top_k: 5
   probe_size: 16

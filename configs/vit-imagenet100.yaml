@@ -26,10 +26,10 @@ model:
       init_args:
         warmup_steps: 1250
         shape: cosine
+prefer_bf16: true
 trainer:
   max_steps: 24750
   val_check_interval: 250
-  precision: bf16-mixed
   gradient_clip_val: 1.0
 drift:
   per_decade: 4

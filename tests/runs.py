@@ -56,7 +56,6 @@ def small(config, *options, steps=6):
     probe = ["top_k=2", "probe_size=7", "every=3", "per_decade=null", "trace_samples=2"]
     if config in LARGE:
         probe = ["top_k=1", "probe_size=3", "every=100", "tolerance=0.5", "trace_samples=2"]
-        trainer.append("precision=32")  # bfloat16 is very slow on a CPU without it
     shrunk = [
         *(f"--trainer.{x}" for x in trainer),
         *(f"--fisher.{x}" for x in probe),

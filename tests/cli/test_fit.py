@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gaugelab.cli import RunError, load_run
 from gaugelab.cli.main import main
+from gaugelab.cli.parser import Parser
 from gaugelab.datamodules import ModularTable
 from gaugelab.lightning_modules import ForcedRotation, Grokking
 from gaugelab.lightning_modules.networks import TransformerConfig
@@ -161,6 +162,14 @@ def test_a_scrambled_start_changes_adamws_losses_and_not_ddcadams(gauges, same):
     assert (moved["val/loss"] == pytest.approx(plain["val/loss"], rel=1e-6)) == same
 
 
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_bfloat16_is_preferred_only_where_the_hardware_has_it(native, precision, monkeypatch):
+    assert Parser("fit", ["-c", "lm", "--trainer.accelerator=cpu"]).config.trainer.precision == "32-true"
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation: native)
+    assert f"precision: {precision}" in Parser("fit", ["-c", "lm"]).settings
+
+
 def test_callbacks_change_no_weight():
     fit("clock", "--fisher.canonical=true", run_dir="on")
     assert "fisher/canonical/trace" in summary("on")
@@ -250,7 +259,8 @@ def test_checkpoints_open_in_a_new_process_however_the_module_was_built():
 
 def test_an_operation_from_a_file_in_the_working_directory():
     Path("my_table.py").write_text(
-        "from gaugelab.datamodules import Operation\n"
+        "from gaugelab.cli.parser import Parser
+from gaugelab.datamodules import Operation\n"
         "class Affine(Operation):\n"
         "    def __init__(self, slope: int):\n"
         "        self.slope = slope\n"
