@@ -210,7 +210,9 @@ def _select(x: Tensor, rows: Tensor | None, positions: slice) -> Tensor:
     if rows is None:
         return x[:, positions]
     rows = rows[:, positions]
-    return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    # A row's gradient is a sum over the batch, which would stall in 16 bits.
+    table = x.flatten(0, 1).to(torch.promote_types(x.dtype, torch.float32))
+    return table.index_select(0, rows.flatten()).unflatten(0, rows.shape).to(x.dtype)
 
 
 def _last_scores(q: Tensor, k: Tensor, rows: Tensor | None) -> Tensor:

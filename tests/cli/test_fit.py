@@ -164,7 +164,7 @@ def test_a_scrambled_start_changes_adamws_losses_and_not_ddcadams(gauges, same):
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
 def test_bfloat16_is_preferred_only_where_the_hardware_has_it(native, precision, monkeypatch):
-    assert Parser("fit", ["-c", "lm", "--trainer.accelerator=cpu"]).config.trainer.precision == "32-true"
+    assert "precision: 32-true" in Parser("fit", ["-c", "lm", "--trainer.accelerator=cpu"]).settings
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation: native)
     assert f"precision: {precision}" in Parser("fit", ["-c", "lm"]).settings
@@ -259,8 +259,7 @@ def test_checkpoints_open_in_a_new_process_however_the_module_was_built():
 
 def test_an_operation_from_a_file_in_the_working_directory():
     Path("my_table.py").write_text(
-        "from gaugelab.cli.parser import Parser
-from gaugelab.datamodules import Operation\n"
+        "from gaugelab.datamodules import Operation\n"
         "class Affine(Operation):\n"
         "    def __init__(self, slope: int):\n"
         "        self.slope = slope\n"

@@ -23,8 +23,8 @@ from lightning.pytorch import Callback
 
 class Identical(Callback):
     def on_before_backward(self, trainer, module, loss):
-        draws = module.all_gather(torch.rand(()))
-        assert len(draws.unique()) == trainer.world_size  # as for dropout
+        draw = float(torch.rand(()))  # as for dropout
+        assert (draw == trainer.strategy.broadcast(draw)) == trainer.is_global_zero
 
     def on_train_end(self, trainer, module):
         for parameter in module.parameters():
