@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import Any
 
 import torch
@@ -137,8 +138,7 @@ class FisherSpectrum(ScheduledCallback):
             for key, value in profile.items()
         }
         for key in ("fisher_min", "activation_min", "stable_rank") if spectra else ():
-            layers = torch.tensor([p[key] for p in self._profiles.values()], dtype=torch.float64)
-            values[f"fisher/mean_{key}"] = float(layers.log().mean().exp())
+            values[f"fisher/median_{key}"] = median(p[key] for p in self._profiles.values())
         if trainer.state.fn != "fit":  # one point is no trajectory
             return values
         cells = {

@@ -18,3 +18,5 @@ variants:
   body-frame-topk: {model.optimizer.rotation: body_frame_topk}
   adamw-scrambled: {model.gauges: [], trainer.callbacks+: Scramble, trainer.callbacks.spread: 2}
   ddc-adam-scrambled: {trainer.callbacks+: Scramble, trainer.callbacks.spread: 2}
+  adamw-far: {model.gauges: [], trainer.callbacks+: Scramble, trainer.callbacks.spread: 4}
+  ddc-adam-far: {trainer.callbacks+: Scramble, trainer.callbacks.spread: 4}

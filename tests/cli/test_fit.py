@@ -36,7 +36,7 @@ BY_FAMILY = {
     "lm": ("val/gap val/train_loss gauge/rope_rotation/drift", ""),
     "vit": (
         "val/accuracy val/top5_accuracy fisher/stable_rank/head fisher/readable_cells "
-        "fisher/mean_activation_min",
+        "fisher/median_activation_min",
         "fisher_layers singular_orders",
     ),
     "ordinal": (
