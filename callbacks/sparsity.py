@@ -85,16 +85,16 @@ class SpectralSparsity(ScheduledCallback):
             logits, neurons = model.logits_and_neurons(tokens)
             tuning.add(tokens[:, 0], tokens[:, 1], neurons)
             key_logits.add(logits, answers)
-        excluded = [
-            key_logits.excluded_losses(model.logits_and_neurons(tokens)[0], answers)
-            for tokens, answers in chunks(table, module.device, ("train",))
-        ]
+        excluded, pairs = 0.0, 0  # not a list: small tensors kept between chunks fragment the heap
+        for tokens, answers in chunks(table, module.device, ("train",)):
+            losses = key_logits.excluded_losses(model.logits_and_neurons(tokens)[0], answers)
+            excluded, pairs = excluded + float(losses.sum()), pairs + len(losses)
         self._best, self._shares = tuning.result()
         return values | {
             "spectrum/key_frequencies": len(keys),
             "spectrum/tuned_fraction": float((self._shares > TUNED_SHARE).double().mean()),
             "spectrum/restricted_loss": key_logits.restricted_loss(),
-            "spectrum/excluded_loss": float(torch.cat(excluded).mean()),
+            "spectrum/excluded_loss": excluded / pairs if pairs else torch.nan,
         }
 
     def figures(self, trainer: Trainer, module: LightningModule) -> Iterator[tuple[str, Figure]]:

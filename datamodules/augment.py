@@ -50,6 +50,16 @@ def _sources(
     return (moved.long() - 1).clamp_min(0).to(device), (moved > 0).byte().to(device)
 
 
+def _sharpen(x: Tensor, factor: float) -> Tensor:
+    """Away from a 3 x 3 blur whose centre counts five times. Shifted sums beat a convolution."""
+    wide, result = x.short(), x.clone()
+    rows = wide[..., :-2] + wide[..., 1:-1] + wide[..., 2:]
+    box, inner = rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:], wide[..., 1:-1, 1:-1]
+    blurred = box.add_(inner, alpha=4).float().div_(13).round_()
+    result[..., 1:-1, 1:-1] = blurred.lerp_(inner.float(), factor).clamp_(0, 255)
+    return result
+
+
 def _solarize(x: Tensor, threshold: float) -> Tensor:
     """`255 - x` from `threshold` up, by flipping bits: `torch.where` is ten times slower."""
     return x ^ (x >= math.ceil(threshold)).byte().neg_()
@@ -66,7 +76,7 @@ OPERATIONS: tuple[Callable[[Tensor, float], Tensor], ...] = (
     lambda x, m: F.adjust_brightness(x, 1 + 0.9 * m),
     lambda x, m: F.adjust_saturation(x, 1 + 0.9 * m),
     lambda x, m: F.adjust_contrast(x, 1 + 0.9 * m),
-    lambda x, m: F.adjust_sharpness(x, 1 + 0.9 * m),
+    lambda x, m: _sharpen(x, 1 + 0.9 * m),
     lambda x, m: F.posterize(x, 8 - round(4 * abs(m))),
     lambda x, m: _solarize(x, 255 * (1 - abs(m))),
     lambda x, m: F.autocontrast(x),

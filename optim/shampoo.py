@@ -90,12 +90,11 @@ class DDCShampoo(MatrixDDC):
             return root if fresh is None else fresh
 
         for name, g in sides.items():
-            outer = g @ g.mT
-            factor = buffer(state, f"{name}_factor", outer)
-            factor.lerp_(outer, 1 - settings["shampoo_beta"])
             if f"{name}_root" not in state:
-                state[f"{name}_root"] = torch.diag_embed(torch.ones_like(outer[:, 0]))
-            root = state[f"{name}_root"]
+                state[f"{name}_root"] = torch.diag_embed(g.new_ones(g.shape[:2]))
+            root, beta = state[f"{name}_root"], settings["shampoo_beta"]
+            factor = buffer(state, f"{name}_factor", root)
+            factor.baddbmm_(g, g.mT, beta=beta, alpha=1 - beta)
             if (step - 1) % self.options.refresh_every == 0:
                 root.copy_(self.shared(refreshed, root, factor))
             momentum = root @ momentum if name == "left" else momentum @ root

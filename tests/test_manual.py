@@ -9,6 +9,7 @@ import pytest
 import torch
 from runs import finish, fit, small, start
 
+from gaugelab import configs
 from gaugelab.cli import load_run
 from gaugelab.cli.main import main
 from gaugelab.optim import DDCAdam, DDCMuon
@@ -69,7 +70,11 @@ def test_a_task_a_model_a_gauge_and_a_callback_in_one_file(monkeypatch):
     assert "parity/relevant_share" in Path("runs/two/report.html").read_text("utf-8")
 
 
-def test_the_readmes_two_lines():
+def test_the_readmes_two_lines_and_the_sweeps_that_the_claims_name():
+    named = re.findall(r"\| `([a-z-]+)` \| [hdn][oe]", (ROOT / "docs/claims.md").read_text("utf-8"))
+    named += re.findall(r"gaugelab sweep (\S+)", "".join(blocks("README.md", "bash")))
+    assert len(named) > 20
+    assert {*named} <= {*configs.descriptions(configs.SWEEPS)}
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
     names = {"model": model, "example_input": torch.randn(2, 4)}
     exec(blocks("README.md", "python")[0], names)
