@@ -53,7 +53,7 @@ def run_report(args: Sequence[str]) -> None:
     by = given.by or "val/loss"
     columns = [tag for tag in dict.fromkeys([by, *asked, *HEADLINES]) if tag in known]
     best = best_of_each(settings, by)
-    ranked = sorted(settings, key=lambda setting: (setting not in best, setting.rank(by)))
+    ranked = list(dict.fromkeys([*best, *sorted(settings, key=lambda setting: setting.rank(by))]))
     drawn = [setting for setting in settings if setting in ranked[:MAX_DRAWN]]
     page = _environment().get_template("report.html")
     html = page.render(

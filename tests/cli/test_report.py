@@ -96,6 +96,12 @@ def test_means_counts_and_paired_differences_of_each_variants_best():
     assert ElementTree.fromstring(base64.b64decode(source.partition(",")[2])).tag.endswith("svg")
 
 
+def test_of_many_variants_the_first_is_drawn_however_badly_it_does():
+    plant({(f"v{n}", "1"): losses(10.0 - n) for n in range(10)})
+    main(["report", "out"])
+    assert Page("out").tables["settings"][0][1:] == [f"v{n}, lr=1" for n in range(8)]
+
+
 @pytest.mark.figures
 def test_one_run_with_its_settings_and_figures_and_nothing_to_fetch():
     found = fit("synthetic-relu", "--fisher=null", "--drift=null")
