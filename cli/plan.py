@@ -28,10 +28,7 @@ class Job:
     @property
     def name(self) -> str:
         """A folder name that is readable, safe anywhere, and the same if the sweep grows."""
-        words = [
-            v if k == "variant" else f"{k.rpartition('.')[2]}={v}" for k, v in self.labels.items()
-        ]
-        exact = ",".join(words)
+        exact = ",".join(words(self.labels))
         safe = re.sub(r"[^\w.,=+-]", "_", exact).lstrip(".")[:150]
         return safe if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
 
@@ -41,6 +38,14 @@ class Job:
 
     def log(self, out: Path) -> Path:
         return out / "logs" / f"{self.name}.log"
+
+
+def words(labels: dict[str, str]) -> list[str]:
+    """Labels in brief: a name as it is, and an option as `lr=0.1`."""
+    return [
+        value if key in ("variant", "run") else f"{key.rpartition('.')[2]}={value}"
+        for key, value in labels.items()
+    ]
 
 
 def read_plan(sweep: str, options: list[str]) -> list[Job]:

@@ -71,7 +71,7 @@ def run_report(args: Sequence[str]) -> None:
     )
     with replacing(folder / "report.html") as file:
         file.write(html.encode())
-    for setting in best if len(best) < len(settings) else settings:
+    for setting in best:
         found = [f"{tag} {_with_margin(setting.estimate(tag))}" for tag in columns[:3]]
         print(f"{setting.name}: {', '.join(found)}")
     say("report", str(folder / "report.html"))

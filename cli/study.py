@@ -10,6 +10,7 @@ from typing import Any
 
 from .errors import RunError
 from .folder import RunFolder, read_json
+from .plan import words
 from .statistics import Estimate, estimate
 from .tables import INDEX
 
@@ -35,11 +36,7 @@ class Setting:
 
     @property
     def name(self) -> str:
-        words = [
-            value if key in ("variant", "run") else f"{key.rpartition('.')[2]}={value}"
-            for key, value in self.labels.items()
-        ]
-        return ", ".join(words) or "all seeds"
+        return ", ".join(words(self.labels)) or "all seeds"
 
     @property
     def finished(self) -> list[Trial]:
