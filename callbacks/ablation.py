@@ -1,6 +1,7 @@
 """Ablate one prime's row at a time, without retraining."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -29,6 +30,20 @@ class RowAblation(ScheduledCallback):
         figures_every: Draw figures at multiples of this step, besides at the end.
     """
 
+    option = "ablation"
+    headlines = (
+        (
+            "ablation",
+            "a factor's row costs {ablation/factor_drop:.3f}, another {ablation/other_drop:.4f}",
+        ),
+        ("beyond", "accuracy {ablation/beyond_range_accuracy:.2%} outside the training range"),
+    )
+    better: ClassVar = {
+        "ablation/beyond_range_accuracy": "higher",
+        "ablation/factor_drop*": "higher",
+        "ablation/other_drop*": "lower",
+    }
+
     def __init__(
         self,
         samples: int = 4096,
@@ -40,6 +55,10 @@ class RowAblation(ScheduledCallback):
         if samples < 2:
             raise MeasurementError(f"samples must be 2 or more, not {samples}.")
         self.samples = samples
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(pl_module, Rows, self)
+        require(data_of(trainer), Indexed, self)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         model, data = require(module, Rows, self), require(data_of(trainer), Indexed, self)

@@ -1,7 +1,7 @@
 """Watch the weights move along their gauge orbits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
@@ -21,6 +21,13 @@ class GaugeDrift(ScheduledCallback):
         every: Fire at multiples of this step.
         per_decade: Fire this many times for each factor of ten in the step.
     """
+
+    option = "drift"
+    headlines = (
+        ("drift", "{gauge/rescale/drift:.1e} along the rescale gauge"),
+        ("drift", "{gauge/norm_scale/drift:.1e} along the norm-scale gauge"),
+    )
+    better: ClassVar = {"gauge/*": "lower"}
 
     def __init__(self, every: int | None = None, per_decade: int | None = None) -> None:
         super().__init__(every, per_decade)

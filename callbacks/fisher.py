@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -42,6 +42,18 @@ class FisherSpectrum(ScheduledCallback):
         per_decade: Fire this many times for each factor of ten in the step.
         figures_every: Draw figures at multiples of this step, besides at the end.
     """
+
+    option = "fisher"
+    headlines = (
+        ("orders", "{fisher/readable_cells:.0f} of {fisher/cells:.0f} cells readable"),
+        ("Fisher", "top eigenvalue {fisher/lambda_max:.3g}, trace {fisher/trace:.3g}"),
+    )
+    better: ClassVar = {
+        "fisher/readable_cells": "higher",
+        "fisher/order_r2/*": "higher",
+        "fisher/*residual": "lower",
+        "fisher/*trace_error": "lower",
+    }
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Watch digits arrange themselves round a circle."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -27,6 +27,9 @@ class LatentGeometry(ScheduledCallback):
         figures_every: Draw figures at multiples of this step, besides at the end.
     """
 
+    option = "latent"
+    better: ClassVar = {"latent/angle_error": "lower"}
+
     def __init__(
         self,
         every: int | None = None,
@@ -35,6 +38,9 @@ class LatentGeometry(ScheduledCallback):
     ) -> None:
         super().__init__(every, per_decade, figures_every)
         self._angles: dict[int, Tensor] = {}  # by step
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(pl_module, Prototyped, self)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         model, values = require(module, Prototyped, self), {}

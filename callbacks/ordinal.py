@@ -1,6 +1,7 @@
 """Watch a number line form."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -25,6 +26,24 @@ class OrdinalGeometry(ScheduledCallback):
         per_decade: Fire this many times for each factor of ten in the step.
         figures_every: Draw figures at multiples of this step, besides at the end.
     """
+
+    option = "ordinal"
+    headlines = (
+        (
+            "embedding",
+            "{ordinal/pc1_variance:.1%} of its variance on a line, "
+            "whose correlation with rank is {ordinal/rank_correlation:.3f}",
+        ),
+    )
+    better: ClassVar = {
+        "ordinal/pc1_variance": "higher",
+        "ordinal/rank_correlation": "higher",
+        "ordinal/*_effect": "higher",
+    }
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require(pl_module, Embedded, self)
+        require(data_of(trainer), Ranked, self)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         self._ranks = ranks = require(data_of(trainer), Ranked, self).ranks

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -26,7 +26,17 @@ class ScheduledCallback(Callback, ABC):
         every: Fire at multiples of this step.
         per_decade: Fire this many times for each factor of ten in the step: a logarithmic schedule.
         figures_every: Draw figures at multiples of this step, besides at the end.
+
+    Attributes:
+        option: Its name on the command line, such as `fisher` for `--fisher.top_k=20`.
+        headlines: Lines to print when a run ends, as (label, template). A template's fields are
+            tags, and a line is printed if the run logged every tag in it.
+        better: Which way is better, by `fnmatch` pattern of its tags. Most tags have no better way.
     """
+
+    option: ClassVar[str | None] = None
+    headlines: ClassVar[Sequence[tuple[str, str]]] = ()
+    better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Watch a Fourier circuit form."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -38,6 +39,27 @@ class SpectralSparsity(ScheduledCallback):
         per_decade: Fire this many times for each factor of ten in the step.
         figures_every: Draw figures at multiples of this step, besides at the end.
     """
+
+    option = "spectrum"
+    headlines = (
+        (
+            "embedding",
+            "Gini {spectrum/gini_multiplicative:.2f} in the multiplicative basis, "
+            "{spectrum/gini_additive:.2f} in the additive",
+        ),
+        (
+            "circuit",
+            "{spectrum/key_frequencies:.0f} key frequencies, "
+            "{spectrum/tuned_fraction:.0%} of neurons tuned to one frequency",
+        ),
+    )
+    better: ClassVar = {
+        "spectrum/gini_*": "higher",
+        "spectrum/participation_*": "lower",
+        "spectrum/tuned_fraction": "higher",
+        "spectrum/restricted_loss": "lower",
+        "spectrum/excluded_loss": "higher",
+    }
 
     def __init__(
         self,
