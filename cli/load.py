@@ -61,7 +61,7 @@ class Run:
                 f"The network has no module {unknown[0]!r}. It has: {', '.join(modules)}."
             )
         found: dict[str, Tensor] = {}
-        with isolated(network, plain=True), torch.no_grad(), ExitStack() as hooks:
+        with isolated(network), torch.no_grad(), ExitStack() as hooks:
             for name in names or modules:
                 keep = lambda _, __, output, name=name: found.update({name: output})  # noqa: E731
                 hooks.enter_context(modules[name].register_forward_hook(keep))

@@ -51,7 +51,4 @@ class SequenceClassifier(GaugedModule):
 
     def logits_and_neurons(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the last MLP's hidden units at the position of the answer."""
-        seen: list[Tensor] = []
-        neurons = self.network.blocks[-1].get_submodule("mlp.neurons")
-        with neurons.register_forward_hook(lambda _, __, output: seen.append(output[:, -1])):
-            return self.network(tokens), seen[0]
+        return self.network.logits_and_neurons(tokens)

@@ -40,19 +40,14 @@ def call(model: nn.Module, stand_ins: Mapping[Tensor, Tensor], inputs: Any) -> A
 
 
 @contextmanager
-def isolated(model: nn.Module, *, training: bool = False, plain: bool = False) -> Iterator[None]:
-    """Eager, full-precision, seeded computation with autograd on; all put back afterwards.
-
-    With `plain`, a module's `tuned` path is switched off, so that hooks see every position.
-    """
+def isolated(model: nn.Module, *, training: bool = False) -> Iterator[None]:
+    """Eager, full-precision, seeded computation with autograd on; all put back afterwards."""
     device = next(model.parameters()).device
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # pyright: ignore[reportAttributeAccessIssue]
     backends.append(torch.backends.cudnn.conv)  # pyright: ignore[reportAttributeAccessIssue]
     with ExitStack() as stack:
         for module in model.modules():  # train flags, and whatever a forward pass caches
             stack.callback(_reset, vars(module), dict(vars(module)))
-            if plain and "tuned" in vars(module):
-                vars(module)["tuned"] = False
         for backend in backends:  # no TF32
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"

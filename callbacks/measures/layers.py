@@ -56,7 +56,7 @@ def layer_spectra(
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
         and max(module.get_parameter("weight").shape) <= MAX_WIDTH
     }
-    with isolated(model, plain=True):
+    with isolated(model):
         canonical = canonical_weights(gauges)
         weights: dict[Tensor, Tensor] = {
             p: canonical.get(p, p).detach().double() for p in model.parameters()

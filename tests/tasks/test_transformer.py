@@ -1,9 +1,12 @@
 import copy
+from contextlib import ExitStack
 from itertools import product
 
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
 
@@ -69,3 +72,126 @@ def test_rope_and_swiglu_are_llamas():
     for theirs, weight in zip([p for p in llama.parameters() if p.ndim == 2], ours, strict=True):
         theirs.data = weight.data
     torch.testing.assert_close(model(tokens), llama(tokens).logits)
+
+
+def small(**options):
+    config = TransformerConfig(**{"depth": 2, "width": 8, "heads": 2, "mlp_ratio": 2} | options)
+    return Transformer(11, 3, 5, config).double()
+
+
+TOKENS = torch.randint(11, (40, 3), generator=torch.Generator().manual_seed(0))
+HOOKS = ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook")
+
+
+def tensors_seen(model, register):
+    """Every tensor that a hook is given in one training pass."""
+    seen = []
+
+    def hook(_, *arguments):
+        seen.extend(x.detach().clone() for x in tree_leaves(arguments) if torch.is_tensor(x))
+
+    with register(hook):
+        model(TOKENS).logsumexp(-1).sum().backward()
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("kind", HOOKS)
+def test_every_hook_sees_the_plain_computation(kind):
+    """The network reads torch's private `_forward_hooks`, `_global_forward_hooks` and the like."""
+    tuned, plain = small(), small(tuned=False)
+    plain.load_state_dict(tuned.state_dict())
+    for name in (name for name, _ in tuned.named_modules() if name not in ("", "blocks")):
+        found, expected = (
+            tensors_seen(model, getattr(model.get_submodule(name), f"register_{kind}"))
+            for model in (tuned, plain)
+        )
+        assert expected, name
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    everywhere = getattr(nn.modules.module, f"register_module_{kind}")
+    found, expected = (tensors_seen(model, everywhere) for model in (tuned, plain))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_an_ablation_hits_the_position_that_it_names():
+    model = small(depth=1)
+    before, neurons = model(TOKENS), model.blocks[0].mlp.neurons
+
+    def without(position):
+        return lambda _, __, output: output.index_fill(1, torch.tensor([position]), 0)
+
+    with neurons.register_forward_hook(without(0)):
+        torch.testing.assert_close(model(TOKENS), before)
+    with neurons.register_forward_hook(without(2)):
+        assert (model(TOKENS) - before).abs().max() > 0.01
+        assert not model.logits_and_neurons(TOKENS)[1].any()
+    assert torch.equal(model(TOKENS), before)
+
+
+class Zero(nn.Module):
+    def forward(self, x):
+        return 0 * x
+
+
+@pytest.mark.parametrize("how", ["hook", "pre-hook", "pattern", "forward", "attention"])
+def test_attention_can_be_removed_in_any_way(how):
+    model = small(depth=1)
+    expected, block = copy.deepcopy(model), model.blocks[0]
+    nn.init.zeros_(expected.blocks[0].attention.output.weight)
+    if how == "hook":
+        block.attention.pattern.register_forward_hook(lambda _, __, pattern: 0 * pattern)
+    elif how == "pre-hook":
+        block.attention.register_forward_pre_hook(lambda _, args: 0 * args[0])
+    elif how == "pattern":
+        block.attention.pattern = nn.Threshold(torch.inf, 0)
+    elif how == "forward":
+        block.attention.pattern.forward = torch.zeros_like
+    else:
+        block.attention = Zero()
+    torch.testing.assert_close(model(TOKENS), expected(TOKENS))
+
+
+def test_dropout_in_a_replaced_embedding_is_drawn_for_each_sample():
+    model = small()
+    model.embedding = nn.Sequential(model.embedding, nn.Dropout())
+    assert len(model(TOKENS[:1].expand(40, -1)).unique(dim=0)) == 40
+
+
+@pytest.mark.parametrize("in_place", [True, False], ids=["model.compile", "torch.compile"])
+def test_a_compiled_network_notices_hooks_that_come_and_go(in_place):
+    model = small(depth=1)
+    twin, options = copy.deepcopy(model), {"backend": "eager", "fullgraph": True}
+    torch.compiler.reset()
+    compiled = (model.compile(**options) or model) if in_place else torch.compile(model, **options)
+    before = compiled(TOKENS)
+    with ExitStack() as hooks:
+        for name in ("blocks.0.attention.pattern", "blocks.0.mlp.activation"):
+            for network in (model, twin):
+                module = network.get_submodule(name)
+                hooks.enter_context(module.register_forward_hook(lambda _, __, x: 0.5 * x))
+            assert (twin(TOKENS) - before).abs().max() > 0.01
+            torch.testing.assert_close(compiled(TOKENS), twin(TOKENS))
+    assert torch.equal(compiled(TOKENS), before)
+
+
+def test_without_hooks_and_for_its_neurons_it_does_less_work():
+    def rows_multiplied(run):
+        rows = []
+
+        class Count(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                if func is nn.functional.linear:
+                    rows.append(args[0].shape[:-1].numel())
+                return func(*args, **kwargs or {})
+
+        with Count():
+            run(TOKENS)
+        return sum(rows)
+
+    model = small(depth=1)
+    # The query of each token; keys and values of each (token, position); then four layers a sample.
+    assert rows_multiplied(model) == rows_multiplied(model.logits_and_neurons) == 11 + 66 + 4 * 40
+    found = model.logits_and_neurons(TOKENS)
+    model.tuned = False
+    assert rows_multiplied(model) == 6 * 120 + 40
+    torch.testing.assert_close(found, model.logits_and_neurons(TOKENS))
