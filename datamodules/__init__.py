@@ -6,12 +6,14 @@ from .mnist import MnistArithmetic
 from .modular import ModularTable
 from .operations import Operation
 from .ordinal import OrdinalPairs
-from .stream import StreamDataModule, TensorDataModule
+from .stream import MODEL_ARGUMENTS, StreamDataModule
 from .sums import IntegerSums
 from .teacher import TeacherRegression
+from .tensors import TensorDataModule
 from .text import TextFile
 
 __all__ = [
+    "MODEL_ARGUMENTS",
     "DataError",
     "ImageFolders",
     "IntegerSums",

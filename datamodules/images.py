@@ -1,24 +1,44 @@
 """ImageNet-100, or any other tree of class folders."""
 
-import os
-import signal
-import threading
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
+from . import fingerprints
 from .errors import DataError
+from .image_cache import ImageCache
 from .image_files import ImageFiles, read_classes
-from .stream import Batch, Split, StreamDataModule, seeded
+from .stream import (
+    HOLD_OUT_BY_FRACTION,
+    Batch,
+    Batches,
+    Split,
+    StreamDataModule,
+    checked_test_fraction,
+    seeded,
+)
+from .workers import load_in_workers
+
+
+class _Subset(NamedTuple):
+    """A split: the images of one folder at these indices."""
+
+    files: ImageFiles
+    indices: np.ndarray
 
 
 class ImageFolders(StreamDataModule):
     """Batches of uint8 images and labels from `root/train/<class>/` and `root/val/<class>/`.
 
+    The test split is a share of `val/` under `test_fraction`, and else `root/test/<class>/`.
     Workers decode and crop. RandAugment takes whole batches, on the GPU or else in the workers.
 
     Args:
@@ -31,9 +51,13 @@ class ImageFolders(StreamDataModule):
         cache_dir: Where to keep decoded, resized copies. None decodes every time.
         cache_size: The shorter side of a cached image. ImageNet-100 at 256 takes about 35 GB.
         num_workers: Loader processes for each device.
+        test_fraction: The share of each class in `val/` to test on; the rest is for validation.
+        split_seed: Decides which images those are, whatever the run's seed.
     """
 
     on_device = False
+    same_for_every_seed = True
+    how_to_hold_out = f"{HOLD_OUT_BY_FRACTION}, add a folder test/<class>/ beside val/"
 
     def __init__(
         self,
@@ -46,6 +70,8 @@ class ImageFolders(StreamDataModule):
         cache_dir: str | None = None,
         cache_size: int = 256,
         num_workers: int = 0,
+        test_fraction: float = 0.0,
+        split_seed: int = 0,
     ) -> None:
         super().__init__(batch_size)
         if not (0 < min_crop <= 1 and 0 <= rand_augment <= 30):
@@ -64,25 +90,23 @@ class ImageFolders(StreamDataModule):
         self.eval_batch_size = min(batch_size, 128)
         self._min_crop, self._magnitude, self._workers = min_crop, rand_augment, num_workers
         self._cache_dir, self._cache_size = cache_dir, cache_size
-        self._files: dict[str, ImageFiles] = {}
+        self.test_fraction, self._split_seed = checked_test_fraction(test_fraction), split_seed
+        self._all_classes = classes == "all"
+        self._caches: dict[Path, ImageCache] = {}
 
     def prepare_data(self) -> None:
         self.setup("fit")
 
     def setup(self, stage: str) -> None:
-        if self.root is None:
-            raise DataError(_NO_ROOT)
-        if not self._files:
-            files = {
-                split: ImageFiles(self.root / split, self.classes) for split in ("train", "val")
-            }
-            if self._cache_dir is not None:
-                for images in files.values():
-                    images.use_cache(Path(self._cache_dir).expanduser(), self._cache_size)
-            self._files = files | {"test": files["val"]}
+        for subset in self._splits.values():
+            self._source(subset.files)
+        if stage in ("test", "predict") and self.size("test"):
+            self._source(self._subset("test").files)
 
     def size(self, split: Split) -> int:
-        return len(self._files[split])
+        if split not in self._splits and not isinstance(self._test_folder, _Subset):
+            return 0
+        return len(self._subset(split).indices)
 
     def batch(self, split: Split, indices: Tensor) -> Batch:
         from .augment import centre_crop  # torchvision: a second that other tasks need not pay
@@ -120,22 +144,94 @@ class ImageFolders(StreamDataModule):
     def load(
         self, make: Callable[..., Batch], requests: Iterable[tuple[Any, ...]]
     ) -> Iterator[Batch]:
-        loader = DataLoader(
-            _Calls(make),
-            batch_size=None,
-            sampler=requests,
-            num_workers=self._workers,
-            pin_memory=self._for_gpu,
-            worker_init_fn=_leave_signals_to_the_parent,
-            generator=seeded(0),
-        )
-        for batch in loader:
-            if isinstance(batch, DataError):
-                raise batch
-            yield batch
+        return load_in_workers(make, requests, self._workers, pin_memory=self._for_gpu)
 
-    def fingerprint(self) -> Any:
-        return [self.classes, self.size("train"), self.size("val")]
+    def predict_dataloader(self) -> Batches:
+        if not self.size("test") and isinstance(self._test_folder, DataError):
+            rank_zero_warn(f"Predicting on val/, since test/ cannot be used. {self._test_folder}")
+        return super().predict_dataloader()
+
+    def hash_content(self) -> str:
+        """The classes, and each image's split, label, place and bytes.
+
+        `test/` is no part of it: training never reads that folder, so it may be added later.
+        """
+        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        for split, (files, indices) in self._splits.items():
+            digest.update(f"{split} {len(indices)} {files.digest}".encode())
+            digest.update(np.stack([indices, files.labels[indices]]).astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def _format_1_fingerprint(self) -> Any:
+        train, val = self._splits["train"].files, self._splits["val"].files
+        return fingerprints.of_images(self.classes, train, val)
+
+    @cached_property
+    def _splits(self) -> dict[Split, _Subset]:
+        """The splits that come from `train/` and `val/`."""
+        if self.root is None:
+            raise DataError(_NO_ROOT)
+        train, val = (ImageFiles(self.root / name, self.classes) for name in ("train", "val"))
+        splits: dict[Split, _Subset] = {"train": _whole(train), "val": _whole(val)}
+        if self.test_fraction:
+            tested = _stratified(val.labels, self.test_fraction, self._split_seed)
+            if not tested.any():
+                raise DataError(f"test_fraction needs two images of a class in {val.folder}.")
+            splits["val"] = _Subset(val, np.flatnonzero(~tested))
+            splits["test"] = _Subset(val, np.flatnonzero(tested))
+            if (self.root / "test").is_dir():
+                rank_zero_warn(f"{self.root / 'test'} is left out, since test_fraction is set.")
+        self._report_left_out(train, val)
+        return splits
+
+    @cached_property
+    def _test_folder(self) -> _Subset | DataError | None:
+        """The images of `test/`, or why they are no test split, or None without that folder."""
+        if self.root is None or not (self.root / "test").is_dir():
+            return None
+        try:
+            files = ImageFiles(self.root / "test", self.classes)
+            for other, _ in self._splits.values():
+                if len(files) == len(other) and files.digest == other.digest:
+                    raise DataError(f"{files.folder} holds the same images as {other.folder}.")
+        except DataError as error:
+            return error
+        self._report_left_out(files)
+        return _whole(files)
+
+    def _subset(self, split: Split) -> _Subset:
+        if split in self._splits:
+            return self._splits[split]
+        if split == "test" and isinstance(self._test_folder, _Subset):
+            return self._test_folder
+        raise self._missing(split)
+
+    def _missing(self, split: Split) -> DataError:
+        missing = super()._missing(split)
+        if isinstance(self._test_folder, DataError):
+            return DataError(f"{missing} {self._test_folder}")
+        return missing
+
+    def _report_left_out(self, *folders: ImageFiles) -> None:
+        counts = []
+        for files in folders:
+            left_out = dict(files.left_out)
+            if self._all_classes and files.other_classes:  # a list leaves classes out on purpose
+                left_out["classes that train/ lacks"] = files.other_classes
+            counts += [
+                f"{kind}: {len(paths):,}, such as {paths[0]}" for kind, paths in left_out.items()
+            ]
+        if counts:
+            rank_zero_warn("\n  ".join([f"Left out of {self.root}:", *counts]))
+
+    def _source(self, files: ImageFiles) -> ImageFiles | ImageCache:
+        """Where a folder's pixels are read from. Its cache is built on the first call."""
+        if self._cache_dir is None:
+            return files
+        if files.folder not in self._caches:
+            folder = Path(self._cache_dir).expanduser()
+            self._caches[files.folder] = ImageCache(files, folder, self._cache_size)
+        return self._caches[files.folder]
 
     @property
     def _for_gpu(self) -> bool:
@@ -144,37 +240,25 @@ class ImageFolders(StreamDataModule):
         return self.trainer.strategy.root_device.type == "cuda"
 
     def _read(self, split: Split, indices: Tensor) -> tuple[Iterator[Tensor], Tensor]:
-        files = self._files[split]
-        images = (torch.from_numpy(files.pixels(i)).permute(2, 0, 1) for i in indices.tolist())
-        return images, torch.from_numpy(files.labels[indices.numpy()])
+        files, members = self._subset(split)
+        source, chosen = self._source(files), members[indices.numpy()]
+        images = (torch.from_numpy(source.pixels(i)).permute(2, 0, 1) for i in chosen.tolist())
+        return images, torch.from_numpy(files.labels[chosen])
+
+
+def _whole(files: ImageFiles) -> _Subset:
+    return _Subset(files, np.arange(len(files)))
+
+
+def _stratified(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask of `fraction` of each class: at least one image, but never a class's last."""
+    chosen = np.zeros(len(labels), bool)
+    for label in np.unique(labels).tolist():
+        members = np.flatnonzero(labels == label)
+        count = min(max(1, round(fraction * len(members))), len(members) - 1)
+        order = torch.randperm(len(members), generator=seeded(seed, label)).numpy()
+        chosen[members[order[:count]]] = True
+    return chosen
 
 
 _NO_ROOT = "Name the folder that holds train/ and val/, with --data.root."
-
-
-class _Calls(Dataset[Any]):
-    """Has workers call a function. A user's mistake is handed back, without their traceback."""
-
-    def __init__(self, function: Callable[..., Batch]) -> None:
-        self._function = function
-
-    def __getitem__(self, index: tuple[Any, ...]) -> Batch | DataError:
-        try:
-            return self._function(*index)
-        except DataError as error:
-            return error
-
-
-def _leave_signals_to_the_parent(worker: int) -> None:
-    """A terminal or a scheduler signals every process, but the parent needs its workers to save."""
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    stops, parent = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}, os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-
-    def obey_only_the_parent() -> None:
-        while signal.sigwaitinfo(stops).si_pid != parent:
-            continue
-        os._exit(0)
-
-    threading.Thread(target=obey_only_the_parent, daemon=True).start()

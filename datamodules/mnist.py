@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import DataError
-from .stream import Batch, Split, TensorDataModule, seeded
+from .stream import Batch, Split, seeded
+from .tensors import TensorDataModule
 
 UNSEEN = (*range(-8, -1), *range(2, 9))  # 9 is left out: it equals -1
 
@@ -30,6 +31,7 @@ class MnistArithmetic(TensorDataModule):
     """
 
     eval_batch_size = 250
+    same_for_every_seed = True
 
     def __init__(
         self,

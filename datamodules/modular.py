@@ -4,7 +4,8 @@ import torch
 
 from .errors import DataError
 from .operations import OPERATIONS, Operation
-from .stream import TensorDataModule, seeded
+from .stream import HOLD_OUT_BY_FRACTION, count_for_test, seeded
+from .tensors import TensorDataModule
 
 MAX_MODULUS = 4096  # the table then takes 0.5 GB
 
@@ -18,9 +19,12 @@ class ModularTable(TensorDataModule):
         train_fraction: The share of pairs to train on; the rest are held out.
         batch_size: Pairs in a step, over all devices. None is the full batch.
         split_seed: Decides which pairs are held out, whatever the run's seed.
+        test_fraction: The share of the held-out pairs to test on; the rest are for validation.
     """
 
     context = 3
+    same_for_every_seed = True
+    how_to_hold_out = HOLD_OUT_BY_FRACTION
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class ModularTable(TensorDataModule):
         train_fraction: float = 0.3,
         batch_size: int | None = None,
         split_seed: int = 0,
+        test_fraction: float = 0.0,
     ) -> None:
         super().__init__(batch_size)
         if isinstance(operation, str):
@@ -51,7 +56,11 @@ class ModularTable(TensorDataModule):
         tokens = torch.stack([a, b, torch.full_like(a, self.num_classes)], 1)
         answers = answers % self.num_classes
         order = torch.randperm(len(a), generator=seeded(split_seed))
+        self.test_fraction = test_fraction
+        end = len(a) - count_for_test(test_fraction, len(a) - cut)
         self.tensors = {
             "train": (tokens[order[:cut]], answers[order[:cut]]),
-            "val": (tokens[order[cut:]], answers[order[cut:]]),
+            "val": (tokens[order[cut:end]], answers[order[cut:end]]),
         }
+        if test_fraction:
+            self.tensors["test"] = tokens[order[end:]], answers[order[end:]]

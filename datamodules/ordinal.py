@@ -3,7 +3,8 @@
 import torch
 
 from .errors import DataError
-from .stream import TensorDataModule, seeded
+from .stream import HOLD_OUT_BY_FRACTION, count_for_test, seeded
+from .tensors import TensorDataModule
 
 MAX_ITEMS = 1000
 
@@ -16,7 +17,9 @@ class OrdinalPairs(TensorDataModule):
     Args:
         num_items: From 5 to 1,000.
         batch_size: Pairs in a step, over all devices. None is the full batch.
-        split_seed: Decides the hidden order; by default the run's seed does.
+        split_seed: Decides the hidden order and the test pairs; by default the run's seed does.
+        test_fraction: The share of the held-out pairs to test on; the rest are for validation.
+            `[a, b]` and `[b, a]` state one fact, so they stay together.
 
     Attributes:
         ranks: Each token's place in the hidden order.
@@ -24,14 +27,20 @@ class OrdinalPairs(TensorDataModule):
 
     context = 2
     num_classes = 2
+    how_to_hold_out = HOLD_OUT_BY_FRACTION
 
     def __init__(
-        self, num_items: int = 15, batch_size: int | None = None, split_seed: int | None = None
+        self,
+        num_items: int = 15,
+        batch_size: int | None = None,
+        split_seed: int | None = None,
+        test_fraction: float = 0.0,
     ) -> None:
         super().__init__(batch_size)
         if not 5 <= num_items <= MAX_ITEMS:
             raise DataError(f"num_items must be from 5 to {MAX_ITEMS:,}, not {num_items}.")
         self.vocab_size = num_items
+        self.same_for_every_seed, self.test_fraction = split_seed is not None, test_fraction
         rng = seeded(self.order_seed if split_seed is None else split_seed)
         self.ranks = torch.randperm(num_items, generator=rng)
 
@@ -39,7 +48,15 @@ class OrdinalPairs(TensorDataModule):
         ranks = self.ranks[pairs]
         gap = ranks[:, 0] - ranks[:, 1]
         columns = (pairs, (gap > 0).long(), ((ranks > 0) & (ranks < num_items - 1)).all(1))
+
+        distant = pairs[gap > 1]  # each held-out pair once, with the greater item first
+        count = count_for_test(test_fraction, len(distant))
+        a, b = distant[torch.randperm(len(distant), generator=rng)[:count]].T
+        tested = torch.zeros(len(pairs), dtype=torch.bool)
+        tested[a * num_items + b] = tested[b * num_items + a] = True
         self.tensors = {
             "train": tuple(column[gap.abs() == 1] for column in columns),
-            "val": tuple(column[gap.abs() > 1] for column in columns),
+            "val": tuple(column[(gap.abs() > 1) & ~tested] for column in columns),
         }
+        if test_fraction:
+            self.tensors["test"] = tuple(column[tested] for column in columns)

@@ -1,13 +1,16 @@
 """The base of every task: one endless stream of training batches, fixed by a seed and the step."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import count, starmap
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from .errors import DataError
@@ -15,12 +18,49 @@ from .errors import DataError
 Split = Literal["train", "val", "test"]
 Batch = tuple[Any, ...]  # the model's inputs come first
 
+# The attributes of a data module that the command passes to the model's constructor, each under
+# its own name, where the data has it and the model takes it.
+MODEL_ARGUMENTS = (
+    "vocab_size",
+    "context",
+    "num_classes",
+    "features",
+    "outputs",
+    "seen",
+    "unseen",
+    "image_size",
+)
+
 
 def seeded(*keys: int) -> torch.Generator:
     """A CPU generator that depends on all of `keys`, and on nothing else."""
     if min(keys) < 0:
         raise DataError(f"A seed must not be negative, but is {min(keys)}.")
     return torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+
+
+def checked_test_fraction(test_fraction: float) -> float:
+    if not 0 <= test_fraction < 1:
+        raise DataError(
+            "test_fraction is a share of the held-out data, and must be at least 0 and below 1, "
+            f"not {test_fraction}."
+        )
+    return test_fraction
+
+
+def count_for_test(test_fraction: float, held_out: int) -> int:
+    """How many of the `held_out` samples to test on, leaving neither split empty."""
+    count = round(checked_test_fraction(test_fraction) * held_out)
+    if test_fraction and not 0 < count < held_out:
+        raise DataError(
+            f"test_fraction {test_fraction} of {held_out} held-out samples leaves a split empty."
+        )
+    return count
+
+
+HOLD_OUT_BY_FRACTION = (
+    "Train with --data.test_fraction=0.5 to keep half of the held-out data for it"
+)
 
 
 class StreamDataModule(LightningDataModule, ABC):
@@ -32,10 +72,18 @@ class StreamDataModule(LightningDataModule, ABC):
 
     Args:
         batch_size: Samples in a step, over all devices together. None takes the whole split.
+
+    Attributes:
+        same_for_every_seed: The run's seed cannot change the content, so runs that differ only in
+            their seeds must have one content hash.
+        how_to_hold_out: What a user who asks for a missing test split is told to do.
     """
 
     eval_batch_size = 4096
     on_device = True  # else batches are made on the CPU, and Lightning moves them
+    same_for_every_seed = False
+    how_to_hold_out = "Define one in its `size` and `batch`"
+    test_fraction = 0.0
 
     def __init__(self, batch_size: int | None) -> None:
         super().__init__()
@@ -46,7 +94,7 @@ class StreamDataModule(LightningDataModule, ABC):
 
     @abstractmethod
     def size(self, split: Split) -> int:
-        """The number of samples in a split."""
+        """The number of samples in a split. A task without a test split gives 0 for it."""
 
     @abstractmethod
     def batch(self, split: Split, indices: Tensor) -> Batch:
@@ -62,13 +110,27 @@ class StreamDataModule(LightningDataModule, ABC):
         """`make(*request)` for each request, in order. Override it to use workers."""
         return starmap(make, requests)
 
-    def fingerprint(self) -> Any:
-        """Plain values that tell whether the files behind a run are still the same data."""
-        return None
+    def content_hash(self) -> str | None:
+        """The SHA-256 of the data, whatever its location, its file times and the machine.
+
+        It needs no `setup`, and is computed once. None means that the settings fix the data.
+        """
+        return self._content_hash
+
+    def hash_content(self) -> str | None:
+        """Compute `content_hash`. Override it in a task that reads files."""
+        fingerprint = self._format_1_fingerprint()
+        return (
+            None if fingerprint is None else hashlib.sha256(repr(fingerprint).encode()).hexdigest()
+        )
+
+    def batches_per_epoch(self) -> float:
+        """The number of batches in one pass over the training split. It needs `setup`."""
+        return self.size("train") / self._train_batch_size
 
     def split(self, split: Split) -> Batch:
         """A whole split as one batch."""
-        return self.batch(split, torch.arange(self.size(split), device=self.device))
+        return self.batch(split, torch.arange(self._size_or_refuse(split), device=self.device))
 
     def probe_inputs(self, size: int) -> Any:
         """The same `size` training inputs on every call and every rank, for measurements."""
@@ -84,8 +146,7 @@ class StreamDataModule(LightningDataModule, ABC):
     def train_dataloader(self) -> "Batches":
         if self.trainer:
             self.order_seed = self.trainer.strategy.broadcast(self.order_seed)
-        total = self.size("train")
-        size = min(total, self.batch_size or total)
+        total, size = self.size("train"), self._train_batch_size
         share = self._share(size, "a training batch")
         return Batches(lambda: self.load(self.train_batch, self._requests(total, size, share)))
 
@@ -96,20 +157,65 @@ class StreamDataModule(LightningDataModule, ABC):
         return self._eval_batches("test")
 
     def predict_dataloader(self) -> "Batches":
-        return self._eval_batches("test")
+        return self._eval_batches("test" if self.size("test") else "val")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"order_seed": self.order_seed, "fingerprint": self.fingerprint()}
+        return {
+            "order_seed": self.order_seed,
+            "content_hash": self.content_hash(),
+            "same_for_every_seed": self.same_for_every_seed,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["fingerprint"] != self.fingerprint():
-            raise DataError(
-                "This is not the data that the run was trained on: its contents differ."
-            )
+        """Take up a run's order of samples, unless its data was other data. It needs no `setup`."""
+        refusal = "This is not the data that the run was trained on"
+        if "content_hash" in state_dict:
+            saved, found = state_dict["content_hash"], self.content_hash()
+        elif self.test_fraction:  # format 1 had no such setting
+            raise DataError(f"{refusal}: the run validated on what test_fraction now holds out.")
+        else:
+            saved, found = state_dict["fingerprint"], self._format_1_fingerprint()
+        if saved != found:
+            raise DataError(f"{refusal}: its contents, or their division into splits, differ.")
         self.order_seed = state_dict["order_seed"]
 
     def __str__(self) -> str:
         return type(self).__name__  # Lightning's would build every loader to describe it
+
+    @cached_property
+    def _content_hash(self) -> str | None:
+        return self.hash_content()
+
+    def _format_1_fingerprint(self) -> Any:
+        """What checkpoints of format 1 hold. A user's class may still define `fingerprint`."""
+        if (fingerprint := getattr(self, "fingerprint", None)) is None:
+            return None
+        self._set_up_early()
+        return fingerprint()
+
+    def _set_up_early(self) -> None:
+        """Load the data ahead of Lightning's own calls, without using up random numbers."""
+        with isolate_rng(include_cuda=False):
+            self.prepare_data()
+            self.setup("fit")
+
+    @property
+    def _train_batch_size(self) -> int:
+        total = self.size("train")
+        return min(total, self.batch_size or total)
+
+    def _size_or_refuse(self, split: Split) -> int:
+        if not (size := self.size(split)):
+            raise self._missing(split)
+        return size
+
+    def _missing(self, split: Split) -> DataError:
+        if split != "test":
+            return DataError(f"{self} has no {split} split.")
+        return DataError(
+            f"{self} has no test split. {self.how_to_hold_out}, or score the validation split "
+            "with `gaugelab validate`."
+        )
 
     def _requests(self, total: int, size: int, share: slice) -> Iterator[tuple[Tensor, slice, int]]:
         trainer = self.trainer
@@ -129,7 +235,7 @@ class StreamDataModule(LightningDataModule, ABC):
         return torch.randperm(total, generator=seeded(self.order_seed, epoch)).to(self.device)
 
     def _eval_batches(self, split: Split) -> "Sized":
-        total = self.size(split)
+        total = self._size_or_refuse(split)
         mine = torch.arange(total, device=self.device)[self._share(total, f"the {split} split")]
         # Every rank takes the same number of batches, in case the model synchronises buffers.
         chunks = mine.tensor_split(-(-(total // self._ranks[1]) // self.eval_batch_size))
@@ -163,39 +269,3 @@ class Sized(Batches):
 
     def __len__(self) -> int:
         return self._length
-
-
-class TensorDataModule(StreamDataModule):
-    """A task small enough to be held on the device. Subclasses fill `self.tensors`.
-
-    Without a `test` entry the validation split serves as the test split too.
-    """
-
-    tensors: dict[Split, tuple[Tensor, ...]]
-
-    @staticmethod
-    def train_count(train_fraction: float, total: int) -> int:
-        """How many of `total` samples to train on, leaving neither split empty."""
-        if not 0 < train_fraction < 1:
-            raise DataError(f"train_fraction must lie between 0 and 1, not {train_fraction}.")
-        if not 0 < (count := int(train_fraction * total)) < total:
-            raise DataError(f"train_fraction {train_fraction} of {total} leaves a split empty.")
-        return count
-
-    def size(self, split: Split) -> int:
-        return len(self._held(split)[0])
-
-    def batch(self, split: Split, indices: Tensor) -> Batch:
-        return tuple(tensor.index_select(0, indices) for tensor in self.on(indices.device, split))
-
-    def on(self, device: torch.device, split: Split) -> tuple[Tensor, ...]:
-        """A split's tensors, which move to `device` the first time and stay there."""
-        if self._held(split)[0].device != device:
-            with torch.inference_mode(False):
-                self.tensors = {
-                    s: tuple(t.to(device) for t in ts) for s, ts in self.tensors.items()
-                }
-        return self._held(split)
-
-    def _held(self, split: Split) -> tuple[Tensor, ...]:
-        return self.tensors.get(split, self.tensors["val"])

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .errors import DataError
 from .modular import MAX_MODULUS
-from .stream import TensorDataModule, seeded
+from .stream import seeded
+from .tensors import TensorDataModule
 
 MAX_PAIRS = 10**7
 MAX_RANGE = 10**9
@@ -24,6 +25,8 @@ class IntegerSums(TensorDataModule):
         batch_size: Pairs in a step, over all devices.
         split_seed: Decides the pairs, whatever the run's seed.
     """
+
+    same_for_every_seed = True
 
     def __init__(
         self,

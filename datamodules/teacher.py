@@ -3,7 +3,8 @@
 import torch
 
 from .errors import DataError
-from .stream import Split, TensorDataModule, seeded
+from .stream import Split, seeded
+from .tensors import TensorDataModule
 
 MAX_NUMBERS = 2**28  # in a split's inputs or the teacher's hidden layer
 
@@ -20,6 +21,8 @@ class TeacherRegression(TensorDataModule):
         batch_size: Samples in a step, over all devices. None is the full batch.
         split_seed: Decides the teacher and the samples, whatever the run's seed.
     """
+
+    same_for_every_seed = True
 
     def __init__(
         self,
@@ -47,3 +50,6 @@ class TeacherRegression(TensorDataModule):
             inputs = torch.randn(samples, features, generator=rng)
             errors = noise * torch.randn(samples, outputs, generator=rng)
             self.tensors[split] = inputs, (inputs @ first).relu() @ second + errors
+
+    def hash_content(self) -> None:
+        """The settings fix the data, whose round-off differs between machines."""

@@ -1,21 +1,30 @@
 """Next-token prediction on one file, which is mapped and never read whole."""
 
-import codecs
-import re
-import zlib
-from pathlib import Path
+import hashlib
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from . import fingerprints
 from .errors import DataError
-from .stream import Batch, Split, StreamDataModule, seeded
+from .stream import (
+    HOLD_OUT_BY_FRACTION,
+    Batch,
+    Split,
+    StreamDataModule,
+    checked_test_fraction,
+    seeded,
+)
+from .tokens import TokenFile
+
+_PART_NAMES = {"train": "training", "val": "held-out", "test": "test"}
 
 
 class TextFile(StreamDataModule):
-    """Windows `(tokens, next tokens)`. The file's end is held out, for validation and testing.
+    """Windows `(tokens, next tokens)`. The file's end is held out.
 
     An evaluation batch also holds as many training windows, so that the two losses are measured
     alike and their gap means something.
@@ -29,9 +38,13 @@ class TextFile(StreamDataModule):
         val_fraction: The share of the file that is held out.
         max_train_tokens: Train on only the first so many, for studies of over-training.
         val_windows: Validate on at most this many windows, spread evenly. Testing takes all.
+        test_fraction: The share of the held-out text, at its end, to test on; the rest is for
+            validation.
     """
 
     on_device = False
+    same_for_every_seed = True
+    how_to_hold_out = HOLD_OUT_BY_FRACTION
 
     def __init__(
         self,
@@ -42,6 +55,7 @@ class TextFile(StreamDataModule):
         val_fraction: float = 0.1,
         max_train_tokens: int | None = None,
         val_windows: int = 1024,
+        test_fraction: float = 0.0,
     ) -> None:
         super().__init__(batch_size)
         if not (context > 0 and val_windows > 0 and 0 < val_fraction < 1):
@@ -56,72 +70,77 @@ class TextFile(StreamDataModule):
         self._dtype = np.dtype("u1" if vocab_size is None else "<u2")
         self._val_fraction, self._val_windows = val_fraction, val_windows
         self._cap = max_train_tokens
+        self.test_fraction = checked_test_fraction(test_fraction)
 
     def prepare_data(self) -> None:
         self.setup("fit")
 
     def setup(self, stage: str) -> None:
-        if self.path is None:
-            raise DataError("Name the file to train on, with --data.path.")
-        try:
-            tokens = np.memmap(Path(self.path).expanduser(), self._dtype, mode="r")
-        except (OSError, ValueError) as error:
-            raise DataError(f"Cannot read {self.path} as {self._dtype.name}: {error}.") from error
-        if self.path.lower().endswith(".txt") and self._dtype.itemsize == 1:
-            tokens = _as_saved_anywhere(tokens, self.path)
-        cut = int(len(tokens) * (1 - self._val_fraction))
-        self._parts = {"training": tokens[:cut][: self._cap], "held-out": tokens[cut:]}
-        for name, part in self._parts.items():
+        for split, part in self._parts.items():
             if len(part) <= self.context:
                 raise DataError(
-                    f"{self.path} has {len(part):,} {name} tokens, too few for a context of "
-                    f"{self.context}."
+                    f"{self.path} has {len(part):,} {_PART_NAMES[split]} tokens, too few for a "
+                    f"context of {self.context}."
                 )
 
     def size(self, split: Split) -> int:
-        windows = (
-            len(self._parts["training" if split == "train" else "held-out"]) - 1
-        ) // self.context
+        windows = self._window_count(split)
         return min(windows, self._val_windows) if split == "val" else windows
 
     def batch(self, split: Split, indices: Tensor) -> Batch:
         if split == "train":
-            return self._windows("training", indices * self.context)
-        count = self.size(split)
-        held_out = indices * self.size("test") // count * self.context
+            return self._windows("train", indices * self.context)
+        count = self._size_or_refuse(split)
+        held_out = indices * self._window_count(split) // count * self.context
         trained = indices * self.size("train") // count * self.context
-        return *self._windows("held-out", held_out), *self._windows("training", trained)
+        return *self._windows(split, held_out), *self._windows("train", trained)
 
     def train_batch(self, indices: Tensor, share: slice, step: int) -> Batch:
         """Each window is shifted at random, so that a token is met at every position."""
         shifts = torch.randint(
             self.context, indices.shape, generator=seeded(self.order_seed, step, 1)
         )
-        starts = (indices * self.context + shifts) % (len(self._parts["training"]) - self.context)
-        return self._windows("training", starts[share])
+        starts = (indices * self.context + shifts) % (len(self._parts["train"]) - self.context)
+        return self._windows("train", starts[share])
 
-    def fingerprint(self) -> Any:
-        samples = (part[:: max(1, len(part) // 1000)] for part in self._parts.values())
-        sizes = [len(part) for part in self._parts.values()]
-        return sizes + [zlib.crc32(sample.tobytes()) for sample in samples]
+    def hash_content(self) -> str:
+        """Every token as it is read, and how many of them each split has."""
+        lengths = [len(part) for part in self._parts.values()]
+        return hashlib.sha256(
+            f"{self._dtype.name} {lengths} {self._file.digest}".encode()
+        ).hexdigest()
 
-    def _windows(self, part: str, starts: Tensor) -> tuple[Tensor, Tensor]:
+    def _format_1_fingerprint(self) -> Any:
+        return fingerprints.of_text(self._file, self._val_fraction, self._cap)
+
+    @cached_property
+    def _file(self) -> TokenFile:
+        if self.path is None:
+            raise DataError("Name the file to train on, with --data.path.")
+        return TokenFile(self.path, self._dtype)
+
+    @cached_property
+    def _parts(self) -> dict[Split, np.ndarray]:
+        """Each split's tokens. A window lies within one part, so splits share no token."""
+        tokens = self._file.tokens
+        cut = int(len(tokens) * (1 - self._val_fraction))
+        end = len(tokens) - round(self.test_fraction * (len(tokens) - cut))
+        parts: dict[Split, np.ndarray] = {
+            "train": tokens[:cut][: self._cap],
+            "val": tokens[cut:end],
+        }
+        if self.test_fraction:
+            parts["test"] = tokens[end:]
+        return parts
+
+    def _window_count(self, split: Split) -> int:
+        return (len(self._parts[split]) - 1) // self.context if split in self._parts else 0
+
+    def _windows(self, split: Split, starts: Tensor) -> tuple[Tensor, Tensor]:
         places = starts.numpy()[:, None] + np.arange(self.context + 1)
-        tokens = torch.from_numpy(self._parts[part][places].astype(np.int64))
+        tokens = torch.from_numpy(self._parts[split][places].astype(np.int64))
         if (largest := int(tokens.max())) >= self.vocab_size:
             raise DataError(
                 f"{self.path} has the id {largest}, but vocab_size is {self.vocab_size}."
             )
         return tokens[:, :-1], tokens[:, 1:]
-
-
-def _as_saved_anywhere(text: np.ndarray, path: str) -> np.ndarray:
-    """`text` as it would be had Unix saved it. Only a file that Windows saved is read whole."""
-    start = text[: 2**16].tobytes()
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise DataError(f"{path} is UTF-16 text. Save it as UTF-8.")
-    if not start.startswith(codecs.BOM_UTF8) and b"\r" not in start:
-        return text
-    return np.frombuffer(
-        re.sub(rb"\r\n?", b"\n", text.tobytes().removeprefix(codecs.BOM_UTF8)), "u1"
-    )

@@ -10,9 +10,9 @@ from runs import fit, miniature_images
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from gaugelab.datamodules import DataError, ImageFolders
+from gaugelab.datamodules import DataError, ImageFolders, decoding
 from gaugelab.datamodules.augment import OPERATIONS, rand_augment
-from gaugelab.datamodules.image_files import ImageFiles, read_classes
+from gaugelab.datamodules.image_files import read_classes
 
 ROOT = Path("images")
 
@@ -86,8 +86,8 @@ def test_a_flat_or_incomplete_validation_folder_is_explained(names):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    calls, decode = [], ImageFiles._decode
-    monkeypatch.setattr(ImageFiles, "_decode", lambda *args: calls.append(args) or decode(*args))
+    calls, decode = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda *args: calls.append(args) or decode(*args))
     return calls
 
 
@@ -97,7 +97,8 @@ def test_the_cache_is_built_once_by_racing_ranks_and_is_never_stale(names, decod
     cached = modules[0].split("train")
     assert len(decoded) == 21
     torch.testing.assert_close(cached, data().split("train"))
-    assert data(cache_dir="cache", cache_size=20)._files["val"].pixels(0).shape == (20, 22, 3)
+    data(cache_dir="small", cache_size=20)
+    assert next(Path("small").glob("val-*.rgb")).stat().st_size == 7 * 20 * 22 * 3
 
     path = ROOT / "train" / names[0] / "0.JPEG"
     Image.new("RGB", (44, 40)).save(path)

@@ -28,7 +28,7 @@ def test_training_stays_within_its_cap_and_validation_within_the_end():
     held_out, _, trained, _ = data.split("val")
     assert held_out[:, 0].tolist() == [900, 916, 932, 956, 972]
     assert trained.max() < 100
-    assert data.split("test")[0].flatten().tolist() == list(range(900, 996))
+    assert counting().split("val")[0].flatten().tolist() == list(range(900, 996))
 
 
 def test_any_file_is_bytes():

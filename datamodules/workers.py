@@ -1,0 +1,59 @@
+"""Batches made in worker processes."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from .errors import DataError
+from .stream import Batch, seeded
+
+
+def load_in_workers(
+    make: Callable[..., Batch], requests: Iterable[tuple[Any, ...]], workers: int, pin_memory: bool
+) -> Iterator[Batch]:
+    """`make(*request)` for each request, in order."""
+    loader = DataLoader(
+        _Calls(make),
+        batch_size=None,
+        sampler=requests,
+        num_workers=workers,
+        pin_memory=pin_memory,
+        worker_init_fn=_leave_signals_to_the_parent,
+        generator=seeded(0),
+    )
+    for batch in loader:
+        if isinstance(batch, DataError):
+            raise batch
+        yield batch
+
+
+class _Calls(Dataset[Any]):
+    """Has workers call a function. A user's mistake is handed back, without their traceback."""
+
+    def __init__(self, function: Callable[..., Batch]) -> None:
+        self._function = function
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Batch | DataError:
+        try:
+            return self._function(*index)
+        except DataError as error:
+            return error
+
+
+def _leave_signals_to_the_parent(worker: int) -> None:
+    """A terminal or a scheduler signals every process, but the parent needs its workers to save."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    stops, parent = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}, os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo(stops).si_pid != parent:
+            continue
+        os._exit(0)
+
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()
