@@ -4,10 +4,11 @@ import io
 import struct
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from .errors import DataError
@@ -16,6 +17,9 @@ VERSION = 2  # names the caches of decoded images: raise it whenever a file's pi
 
 # Pillow recognises these formats, but needs another program to decode them.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+# Where Pillow looks for an orientation. It turns a TIFF by itself.
+_ORIENTED_BY = {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"}
+_SAME_COLOUR = 2  # levels of 255, within which a profile counts as sRGB
 _USUAL_WHITES = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 
 
@@ -30,15 +34,19 @@ def suffixes() -> frozenset[str]:
 def decode(path: Path, side: int | None = None) -> np.ndarray:
     """uint8 sRGB [height, width, 3], upright and over white, its shorter side at most `side`."""
     try:
-        with Image.open(path) as file:
+        # Given a path, Pillow maps an uncompressed TIFF, and scrambles one that is rotated.
+        with path.open("rb") as stream, Image.open(stream) as file:
             file.load()
-            with suppress(SyntaxError, ValueError, TypeError, struct.error):  # damaged EXIF data
-                ImageOps.exif_transpose(file, in_place=True)
+            if _ORIENTED_BY & file.info.keys():
+                with suppress(SyntaxError, ValueError, TypeError, struct.error):  # damaged EXIF
+                    ImageOps.exif_transpose(file, in_place=True)
             image = _to_srgb(_to_eight_bits(file) if file.mode[0] in "IF" else file)
             if side and (factor := side / min(image.size)) < 1:
                 size = round(image.width * factor), round(image.height * factor)
                 image = image.resize(size, Image.Resampling.BILINEAR)
             return np.array(image)
+    except UnidentifiedImageError as error:
+        raise DataError(f"Cannot read the image {path}: its format is not recognised.") from error
     except Exception as error:  # each of Pillow's plugins has its own errors for a damaged file
         raise DataError(f"Cannot read the image {path}: {error}.") from error
 
@@ -90,10 +98,18 @@ def _to_srgb(image: Image.Image) -> Image.Image:
 def _colour_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """From an embedded profile to sRGB. None if it is sRGB, or is one that a viewer ignores."""
     try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if ImageCms.getProfileDescription(source).startswith("sRGB"):
-            return None
-        target, shared_by_threads = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE
-        return ImageCms.buildTransform(source, target, mode, "RGB", flags=shared_by_threads)
+        source, target = (
+            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+            ImageCms.createProfile("sRGB"),
+        )
+        # Threads share the transform, so it must not remember its last pixel.
+        transform = ImageCms.buildTransform(
+            source, target, mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
     except (OSError, ImageCms.PyCMSError):
         return None
+    # Most profiles are sRGB under some name, and applying one takes longer than decoding.
+    colours = np.array([[*product(range(0, 256, 51), repeat=3)]], np.uint8)
+    chart = Image.fromarray(colours).convert(mode)
+    change = np.asarray(transform.apply(chart), int) - np.asarray(chart.convert("RGB"))
+    return transform if abs(change).max() > _SAME_COLOUR else None

@@ -41,7 +41,7 @@ def of_images(classes: list[str], train: ImageFiles, val: ImageFiles) -> list[An
     ]
     if added := len(train) + len(val) - sum(counts):
         rank_zero_warn(
-            f"This run was trained and validated without {added:,} images, in subfolders or in "
-            "other formats, which are now read."
+            f"This run was trained and validated without {added:,} of the images that are now "
+            "read: those in subfolders and in other formats."
         )
     return [classes, *counts]

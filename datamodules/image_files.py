@@ -70,8 +70,12 @@ class ImageFiles:
         names, labels = [], []
         for label, name in enumerate(classes):
             # A link back to a folder above would bring in the other classes and splits.
-            above = {path.resolve() for path in (folder / name).absolute().parents}
-            found = [os.fsencode(image) for image in self._walk(name, above)]
+            top = (folder / name).absolute()
+            above = {*top.resolve().parents, *(path.resolve() for path in top.parents)}
+            try:
+                found = [os.fsencode(image) for image in self._walk(name, above)]
+            except OSError as error:
+                raise DataError(f"Cannot list {folder / name}: {error}.") from error
             if not found:
                 raise DataError(f"{folder / name} has no images.")
             names += found

@@ -91,6 +91,7 @@ class ImageFolders(StreamDataModule):
         self._min_crop, self._magnitude, self._workers = min_crop, rand_augment, num_workers
         self._cache_dir, self._cache_size = cache_dir, cache_size
         self.test_fraction, self._split_seed = checked_test_fraction(test_fraction), split_seed
+        self._tests_on_held_out = test_fraction > 0
         self._all_classes = classes == "all"
         self._caches: dict[Path, ImageCache] = {}
 

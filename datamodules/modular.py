@@ -56,7 +56,7 @@ class ModularTable(TensorDataModule):
         tokens = torch.stack([a, b, torch.full_like(a, self.num_classes)], 1)
         answers = answers % self.num_classes
         order = torch.randperm(len(a), generator=seeded(split_seed))
-        self.test_fraction = test_fraction
+        self._tests_on_held_out = test_fraction > 0
         end = len(a) - count_for_test(test_fraction, len(a) - cut)
         self.tensors = {
             "train": (tokens[order[:cut]], answers[order[:cut]]),

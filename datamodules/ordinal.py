@@ -19,7 +19,8 @@ class OrdinalPairs(TensorDataModule):
         batch_size: Pairs in a step, over all devices. None is the full batch.
         split_seed: Decides the hidden order and the test pairs; by default the run's seed does.
         test_fraction: The share of the held-out pairs to test on; the rest are for validation.
-            `[a, b]` and `[b, a]` state one fact, so they stay together.
+            `[a, b]` and `[b, a]` state one fact, so they stay together. Interior pairs are
+            divided in the same proportion.
 
     Attributes:
         ranks: Each token's place in the hidden order.
@@ -40,20 +41,23 @@ class OrdinalPairs(TensorDataModule):
         if not 5 <= num_items <= MAX_ITEMS:
             raise DataError(f"num_items must be from 5 to {MAX_ITEMS:,}, not {num_items}.")
         self.vocab_size = num_items
-        self.same_for_every_seed, self.test_fraction = split_seed is not None, test_fraction
+        self.same_for_every_seed = split_seed is not None
+        self._tests_on_held_out = test_fraction > 0
         rng = seeded(self.order_seed if split_seed is None else split_seed)
         self.ranks = torch.randperm(num_items, generator=rng)
 
         pairs = torch.cartesian_prod(torch.arange(num_items), torch.arange(num_items))
         ranks = self.ranks[pairs]
         gap = ranks[:, 0] - ranks[:, 1]
-        columns = (pairs, (gap > 0).long(), ((ranks > 0) & (ranks < num_items - 1)).all(1))
+        interior = ((ranks > 0) & (ranks < num_items - 1)).all(1)
+        columns = (pairs, (gap > 0).long(), interior)
 
-        distant = pairs[gap > 1]  # each held-out pair once, with the greater item first
-        count = count_for_test(test_fraction, len(distant))
-        a, b = distant[torch.randperm(len(distant), generator=rng)[:count]].T
         tested = torch.zeros(len(pairs), dtype=torch.bool)
-        tested[a * num_items + b] = tested[b * num_items + a] = True
+        for what, kind in (("interior pairs", interior), ("pairs with an end item", ~interior)):
+            distant = pairs[(gap > 1) & kind]  # each pair once, with the greater item first
+            count = count_for_test(test_fraction, len(distant), what)
+            a, b = distant[torch.randperm(len(distant), generator=rng)[:count]].T
+            tested[a * num_items + b] = tested[b * num_items + a] = True
         self.tensors = {
             "train": tuple(column[gap.abs() == 1] for column in columns),
             "val": tuple(column[(gap.abs() > 1) & ~tested] for column in columns),

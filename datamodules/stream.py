@@ -48,12 +48,12 @@ def checked_test_fraction(test_fraction: float) -> float:
     return test_fraction
 
 
-def count_for_test(test_fraction: float, held_out: int) -> int:
+def count_for_test(test_fraction: float, held_out: int, what: str = "pairs") -> int:
     """How many of the `held_out` samples to test on, leaving neither split empty."""
     count = round(checked_test_fraction(test_fraction) * held_out)
     if test_fraction and not 0 < count < held_out:
         raise DataError(
-            f"test_fraction {test_fraction} of {held_out} held-out samples leaves a split empty."
+            f"test_fraction {test_fraction} of {held_out} held-out {what} leaves a split empty."
         )
     return count
 
@@ -83,7 +83,7 @@ class StreamDataModule(LightningDataModule, ABC):
     on_device = True  # else batches are made on the CPU, and Lightning moves them
     same_for_every_seed = False
     how_to_hold_out = "Define one in its `size` and `batch`"
-    test_fraction = 0.0
+    _tests_on_held_out = False  # `test_fraction` has made part of the validation split a test split
 
     def __init__(self, batch_size: int | None) -> None:
         super().__init__()
@@ -154,7 +154,14 @@ class StreamDataModule(LightningDataModule, ABC):
         return self._eval_batches("val")
 
     def test_dataloader(self) -> "Batches":
-        return self._eval_batches("test")
+        batches = self._eval_batches("test")
+        # A `batch` that only asks whether the split is "train" serves validation data here.
+        if not self._tests_on_held_out and self._test_repeats_validation():
+            raise DataError(
+                f"The test split of {self} is its validation split. Hold out other samples, or "
+                "score these with `gaugelab validate`."
+            )
+        return batches
 
     def predict_dataloader(self) -> "Batches":
         return self._eval_batches("test" if self.size("test") else "val")
@@ -171,7 +178,7 @@ class StreamDataModule(LightningDataModule, ABC):
         refusal = "This is not the data that the run was trained on"
         if "content_hash" in state_dict:
             saved, found = state_dict["content_hash"], self.content_hash()
-        elif self.test_fraction:  # format 1 had no such setting
+        elif self._tests_on_held_out:  # format 1 had no such setting
             raise DataError(f"{refusal}: the run validated on what test_fraction now holds out.")
         else:
             saved, found = state_dict["fingerprint"], self._format_1_fingerprint()
@@ -208,6 +215,17 @@ class StreamDataModule(LightningDataModule, ABC):
         if not (size := self.size(split)):
             raise self._missing(split)
         return size
+
+    def _test_repeats_validation(self) -> bool:
+        if self.size("test") != self.size("val"):
+            return False
+        for indices in torch.arange(self.size("val"), device=self.device).split(32):
+            test, val = self.batch("test", indices), self.batch("val", indices)
+            try:
+                torch.testing.assert_close(test, val, rtol=0, atol=0, equal_nan=True)
+            except (AssertionError, TypeError):  # the second, for what is not made of tensors
+                return False
+        return True
 
     def _missing(self, split: Split) -> DataError:
         if split != "test":

@@ -71,6 +71,7 @@ class TextFile(StreamDataModule):
         self._val_fraction, self._val_windows = val_fraction, val_windows
         self._cap = max_train_tokens
         self.test_fraction = checked_test_fraction(test_fraction)
+        self._tests_on_held_out = test_fraction > 0
 
     def prepare_data(self) -> None:
         self.setup("fit")

@@ -1,8 +1,10 @@
+import hashlib
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -10,7 +12,7 @@ from runs import fit, miniature_images
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from gaugelab.datamodules import DataError, ImageFolders, decoding
+from gaugelab.datamodules import DataError, ImageFolders
 from gaugelab.datamodules.augment import OPERATIONS, rand_augment
 from gaugelab.datamodules.image_files import read_classes
 
@@ -61,9 +63,59 @@ def test_a_messy_tree(names):
     grey.save(folder / "grey.JPG")
     grey.convert("CMYK").save(folder / "inks.jpeg")
     grey.convert("RGBA").save(folder / "misnamed.JPEG", "PNG")
-    images, labels = data().split("train")
+    with pytest.warns(UserWarning, match="outside the class folders: 1, such as .*notes.txt$"):
+        images, labels = data().split("train")
     assert labels.bincount().tolist() == [5] + [2] * 6
     assert (images[2:5].int() - 100).abs().max() <= 1
+
+
+def test_a_hash_sign_starts_a_comment_only_after_a_space():
+    Path("list.txt").write_text("# languages\nC#\nC # the old one\nF#\t# functional\n  #Go\n")
+    assert read_classes(ROOT, "list.txt") == ["C", "C#", "F#"]
+
+
+def test_subfolders_and_linked_folders_are_read_once_in_order(names):
+    folder = ROOT / "train" / names[0]
+    for path, grey in ((folder / "2019/june/a.png", 10), (Path("elsewhere/b.png"), 20)):
+        path.parent.mkdir(parents=True)
+        Image.new("L", (40, 40), grey).save(path)
+    (folder / "linked").symlink_to(Path("elsewhere").absolute())
+    for name, target in (("loop", "."), ("up", ".."), ("root", "../.."), ("twice", "2019")):
+        (folder / name).symlink_to(target)
+    with pytest.warns(UserWarning, match="read already: 4"):
+        images, labels = data().split("train")
+    assert labels.bincount().tolist() == [4] + [2] * 6
+    assert images[2:4, 0, 0, 0].tolist() == [10, 20]
+
+
+def test_what_is_left_out_is_counted_once_and_system_files_are_not(names, recwarn):
+    folder = ROOT / "train" / names[0]
+    for silent in (".DS_Store", "Thumbs.db", "desktop.ini", "@eaDir/0.JPEG", ".cache/0.JPEG"):
+        (folder / silent).parent.mkdir(exist_ok=True)
+        (folder / silent).touch()
+    data()
+    assert not recwarn
+    for stray in ("a.heic", "features.h5", "png"):
+        (folder / stray).touch()
+    (folder / "more").symlink_to("nowhere")
+    (ROOT / "val" / "zebra").mkdir()
+    module = data()
+    module.setup("validate")
+    module.state_dict()
+    (warning,) = recwarn
+    assert str(warning.message).splitlines()[1:] == [
+        f"  files of no image format that Pillow reads: 3, such as {folder / 'a.heic'}",
+        f"  dead links: 1, such as {folder / 'more'}",
+        f"  classes that train/ lacks: 1, such as {ROOT / 'val' / 'zebra'}",
+    ]
+
+
+@pytest.mark.parametrize("cache_dir", [None, "cache"])
+@pytest.mark.parametrize("target", ["nowhere.jpg", "dead.jpg"])
+def test_a_dead_link_to_an_image_is_named_at_the_start(names, cache_dir, target):
+    (ROOT / "train" / names[0] / "dead.jpg").symlink_to(target)
+    with pytest.raises(DataError, match=r"dead\.jpg: it is a dead link"):
+        data(cache_dir=cache_dir)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -86,8 +138,8 @@ def test_a_flat_or_incomplete_validation_folder_is_explained(names):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    calls, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda *args: calls.append(args) or decode(*args))
+    calls, open_image = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: calls.append(path) or open_image(path))
     return calls
 
 
@@ -117,6 +169,56 @@ def test_an_interrupted_or_truncated_cache_is_built_again(monkeypatch):
     for _ in range(2):
         torch.testing.assert_close(data(cache_dir="cache").split("train"), data().split("train"))
         os.truncate(next(Path("cache").glob("train-*.rgb")), 1000)
+
+
+@pytest.mark.parametrize("part", ["pixels", "table"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda old: b"",
+        lambda old: bytes(len(old)),
+        lambda old: old[: len(old) // 2].ljust(len(old), b"\x01"),
+    ],
+    ids=["emptied", "zeroed", "half overwritten"],
+)
+def test_a_damaged_cache_gives_the_right_pixels_and_is_built_again(part, damage, decoded):
+    expected = data(cache_dir="cache").split("train")
+    files = [path for path in Path("cache").glob("train-*") if path.suffix != ".lock"]
+    (path,) = (path for path in files if (path.suffix == ".rgb") == (part == "pixels"))
+    path.write_bytes(damage(path.read_bytes()))
+    torch.testing.assert_close(data(cache_dir="cache").split("train"), expected)
+    module = data(cache_dir="cache")
+    decoded.clear()
+    torch.testing.assert_close(module.split("train"), expected)
+    assert not decoded
+
+
+def test_the_cache_follows_the_bytes_and_not_the_file_times(names, decoded):
+    first, second = (ROOT / "train" / name / "x.bmp" for name in names[:2])
+    for path, grey in ((first, 10), (second, 20)):
+        Image.new("L", (40, 40), grey).save(path)
+        os.utime(path, (0, 0))
+    data(cache_dir="cache")
+    decoded.clear()
+    os.utime(second, (9, 9))
+    data(cache_dir="cache")
+    assert not decoded
+    first.write_bytes(second.read_bytes())
+    for path in (first, second):
+        os.utime(path, (0, 0))
+    assert (data(cache_dir="cache").split("train")[0][2] == 20).all()
+
+
+def test_a_cache_from_the_first_decoder_is_not_used():
+    digest = hashlib.sha256(b"256")
+    for path in sorted(ROOT.glob("val/*/*")):
+        name, stat = bytes(path.relative_to(ROOT / "val")), path.stat()
+        digest.update(b"%s %d %d\n" % (name, stat.st_size, stat.st_mtime_ns))
+    Path("cache").mkdir()
+    stem = f"cache/val-{digest.hexdigest()[:16]}"
+    Path(f"{stem}.rgb").write_bytes(b"\xff" * 7 * 3)
+    np.save(f"{stem}.npy", [(3 * index, 1, 1) for index in range(7)])
+    torch.testing.assert_close(data(cache_dir="cache").split("val"), data().split("val"))
 
 
 @pytest.mark.parametrize("sign", [-1, 1])

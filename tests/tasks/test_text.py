@@ -56,6 +56,15 @@ def test_bad_files_are_named():
         TextFile("odd.bin", 100).setup("fit")
 
 
+@pytest.mark.parametrize(
+    ("contents", "message"), [(b"", "the file is empty"), (b"\xef\xbb\xbf", "0 training tokens")]
+)
+def test_an_empty_text_is_named(contents, message):
+    Path("a.txt").write_bytes(contents)
+    with pytest.raises(DataError, match=f"a.txt.*{message}"):
+        TextFile("a.txt").setup("fit")
+
+
 def test_the_gap_is_between_losses_measured_alike():
     found = fit("lm-quick", "--fisher=null")
     run = load_run("run")
