@@ -2,7 +2,7 @@
 
 from .ablation import RowAblation
 from .drift import GaugeDrift
-from .errors import MeasurementError
+from .errors import MeasurementError, MeasurementWarning
 from .fisher import FisherSpectrum
 from .latent import LatentGeometry
 from .measures.fisher import fisher_density, fisher_spectrum
@@ -17,6 +17,7 @@ __all__ = [
     "GaugeDrift",
     "LatentGeometry",
     "MeasurementError",
+    "MeasurementWarning",
     "OrdinalGeometry",
     "RowAblation",
     "ScheduledCallback",

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -16,12 +17,11 @@ from ..optim import Gauge
 from . import figures
 from .errors import MeasurementError
 from .measures.fisher import check_settings, fisher_density, fisher_spectrum
-from .measures.layers import layer_spectra
+from .measures.layers import describe_left_out, layer_spectra
 from .measures.order import LayerHistory
+from .measures.targets import counted_outside_forward, labels_of
 from .protocols import Probed, data_of, inputs_of, likelihood_of, symmetries_of, targets_of
 from .scheduled import ScheduledCallback
-
-IGNORED = -100  # the target that torch's cross-entropy skips
 
 
 class FisherSpectrum(ScheduledCallback):
@@ -84,10 +84,13 @@ class FisherSpectrum(ScheduledCallback):
     def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         inputs, targets = inputs_of(batch), targets_of(batch)
         if self._first_batch is None and not isinstance(data_of(trainer), Probed):
-            mask = targets != IGNORED if targets is not None and IGNORED in targets else None
+            mask = None if targets is None else counted_outside_forward(module, inputs, targets)
+            mask = None if mask is None or mask.all() else mask
             with torch.inference_mode(False):
                 head = tree_map_only(
-                    Tensor, lambda x: x[: self.probe_size].cpu().clone(), (inputs, mask)
+                    Tensor,
+                    lambda x: (x[: self.probe_size] if x.ndim else x).cpu().clone(),
+                    (inputs, mask),
                 )
                 self._first_batch = trainer.strategy.broadcast(head)
         if self.canonical or self.layers:
@@ -132,7 +135,7 @@ class FisherSpectrum(ScheduledCallback):
         inputs, mask = move_data_to_device(probe or self._first_batch, module.device)
         return {
             "inputs": trainer.precision_plugin.convert_input(inputs),
-            "mask": mask,
+            "mask": mask if labels_of(inputs) is None else None,  # else the model's loss decides
             "likelihood": likelihood_of(module),
             "chunk_size": self.chunk_size,
             "distributed": trainer.world_size > 1,
@@ -142,6 +145,8 @@ class FisherSpectrum(ScheduledCallback):
         self, trainer: Trainer, module: LightningModule, probe: dict[str, Any]
     ) -> dict[str, float]:
         spectra = layer_spectra(module, samples=self.trace_samples, gauges=self._gauges, **probe)
+        if not self._profiles and spectra.left_out:
+            rank_zero_info(describe_left_out(spectra.left_out))
         spectra = {name.removeprefix("network."): layer for name, layer in spectra.items()}
         self._profiles = {name: self._history.add(name, layer) for name, layer in spectra.items()}
         values = {
@@ -149,8 +154,10 @@ class FisherSpectrum(ScheduledCallback):
             for name, profile in self._profiles.items()
             for key, value in profile.items()
         }
-        for key in ("fisher_min", "activation_min", "stable_rank") if spectra else ():
-            values[f"fisher/median_{key}"] = median(p[key] for p in self._profiles.values())
+        for key in ("fisher_min", "activation_min", "stable_rank"):
+            # A layer whose input is constant, such as an expert with one row, has no stable rank.
+            if defined := [p[key] for p in self._profiles.values() if not math.isnan(p[key])]:
+                values[f"fisher/median_{key}"] = median(defined)
         if trainer.state.fn != "fit":  # one point is no trajectory
             return values
         cells = {

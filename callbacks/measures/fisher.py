@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...optim import Gauge, canonical_weights
 from ...optim.isolation import isolated, unwrap
@@ -68,7 +67,8 @@ def fisher_spectrum(
         likelihood: `gaussian` takes the output as the mean of a unit Gaussian.
         gauges: Measure at the canonical point of these gauges' orbit. The spectrum depends on the
             point, so this is the frame in which to compare optimizers.
-        mask: False where a target is ignored; shaped like the output without its last axis.
+        mask: False where a target is ignored; shaped like the output without its last axis. If
+            `inputs` has `labels`, the default is the positions that the model's loss counts.
         chunk_size: Samples at a time; by default what fills a sixteenth of the device. A single
             chunk keeps its forward graph for every product, and several recompute theirs.
         distributed: Share the batch out. Every rank must call with the same `inputs`.
@@ -135,8 +135,7 @@ def _fisher(
     size = sum(max(4, p.element_size()) * p.numel() for p in trainable)
     what = f"The {vectors} Lanczos vectors of this measurement"
     room = check_memory(model, (vectors + WORKING_COPIES) * size, what) // size - WORKING_COPIES
-    # Fused attention kernels have no second derivative.
-    with isolated(model), sdpa_kernel(SDPBackend.MATH):
+    with isolated(model):
         canonical = canonical_weights(gauges)
         weights = {p: canonical.get(p, p).detach().requires_grad_() for p in trainable}
         yield _Fisher(model, weights, ProbeBatch(model, *probe), likelihood, room)  # pyright: ignore[reportArgumentType]

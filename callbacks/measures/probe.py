@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...optim.isolation import call
 from ..errors import MeasurementError
+from .targets import IGNORED, counted_in_forward, labels_of
 
 Likelihood = Literal["categorical", "gaussian"]
 CHUNK_SHARE = 1 / 16  # of the device's memory, for a chunk of more than one sample
@@ -53,6 +54,16 @@ class ProbeBatch:
             return tree_map_only(Tensor, lambda x: x[start:stop] if x.ndim else x, inputs)
 
         self.shape, footprint = _try_one(model, rows(0, 1))
+        memory = check_memory(
+            model, footprint * min(total, chunk_size or 1), "One chunk of the probe"
+        )
+        size = chunk_size or max(1, int(CHUNK_SHARE * memory / footprint))
+        if mask is None and (labels := labels_of(inputs)) is not None:
+            if labels.shape == (total, *self.shape[:-1]):
+                parts = [(rows(a, a + size), labels[a : a + size]) for a in range(0, total, size)]
+                mask = torch.cat([counted_in_forward(model, *part) for part in parts])
+            elif IGNORED in labels:
+                mask = labels != IGNORED  # refused below
         if mask is not None and mask.shape != (total, *self.shape[:-1]):
             raise MeasurementError(
                 f"The mask is {tuple(mask.shape)}, and the targets are {(total, *self.shape[:-1])}."
@@ -60,10 +71,6 @@ class ProbeBatch:
         self.targets = total * self.shape[:-1].numel() if mask is None else int(mask.sum())
         if not self.targets:
             raise MeasurementError("Every target of the probe batch is ignored.")
-        memory = check_memory(
-            model, footprint * min(total, chunk_size or 1), "One chunk of the probe"
-        )
-        size = chunk_size or max(1, int(CHUNK_SHARE * memory / footprint))
         first, last = total * rank // self._ranks, total * (rank + 1) // self._ranks
         spans = [(start, min(last, start + size)) for start in range(first, last, size)]
         self.chunks = [Chunk(rows(a, b), None if mask is None else mask[a:b], a) for a, b in spans]

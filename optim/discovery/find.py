@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import GaugeError, GaugeWarning
 from ..gauges import Gauge, Gauges
-from ..isolation import isolated, unwrap
+from ..isolation import standard_modes, unwrap
 from ..layout import check_compatible
 from .gradient import Gradient
 from .probe import Probe
@@ -50,7 +50,7 @@ def find_gauges(
     """
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise GaugeError("The model has no trainable parameters.")
-    with isolated(model):
+    with standard_modes(model):
         confirmed = _search(model, example_input, logits, dtype)
         if confirmed is None:
             confirmed = _search(model, example_input, logits, torch.float32) or []
@@ -86,8 +86,10 @@ def verify_gauges(
         if not all(block.parameter in trainable for block in gauge.blocks):
             raise GaugeError(f"{gauge} moves something that is not a trainable part of the model.")
     check_compatible(gauges)
-    with isolated(model):
+    with standard_modes(model):
         probe = _best_probe(model, example_input, logits, dtype)[0]
+        if gauges and not _runs(probe):
+            probe = _best_probe(model, example_input, logits, torch.float32)[0]
         if gauges and not probe.preserved_by(gauges):
             false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
             names = ", ".join(probe.names[block.parameter] for block in false.blocks)
@@ -98,13 +100,18 @@ def verify_gauges(
 def _search(model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype) -> list[Gauge] | None:
     """The confirmed candidates, or None if the model runs in float32 but not in `dtype`."""
     probe, candidates = _propose(model, inputs, logits, dtype)
+    return _confirm(probe, candidates) if _runs(probe) else None
+
+
+def _runs(probe: Probe) -> bool:
+    """Whether the model runs in the probe's precision. In float32 it must."""
     try:
         probe.prepare()
     except (RuntimeError, TypeError):  # a kernel or a device without float64, or too little memory
-        if dtype == torch.float32:
+        if probe.dtype == torch.float32:
             raise
-        return None
-    return _confirm(probe, candidates)
+        return False
+    return True
 
 
 def _best_probe(

@@ -4,6 +4,7 @@ A symmetry makes the gradient orthogonal to its orbit for any input and any loss
 of a random function of the output tests every candidate at once.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -146,10 +147,10 @@ class _Usage(Precision):
 
 
 def _layers(probe: Probe, ops: Mapping[Tensor, str], trained: Iterable[Tensor]) -> list[Layer]:
-    by_name = {probe.names[parameter]: parameter for parameter in trained}
+    by_name = {_plain_name(probe.names[parameter]): parameter for parameter in trained}
     layers = []
     for weight, op in ops.items():
-        owner, dot, leaf = probe.names[weight].rpartition(".")
+        owner, dot, leaf = _plain_name(probe.names[weight]).rpartition(".")
         is_token = weight.ndim > 2 and weight.shape[:2].numel() == 1
         if "bias" in leaf or leaf.startswith("b_") or weight.ndim == 0 or is_token:
             continue
@@ -163,3 +164,8 @@ def _layers(probe: Probe, ops: Mapping[Tensor, str], trained: Iterable[Tensor]) 
         part_biases = {part: by_name[name] for part, name in beside.items() if name in by_name}
         layers.append(Layer(weight, bias, out_axis, part_biases))
     return layers
+
+
+def _plain_name(name: str) -> str:
+    """What a parameter was called before it was pruned or parametrized."""
+    return re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name).removesuffix("_orig")

@@ -38,8 +38,9 @@ class Probe:
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self._inputs, self.dtype, self._gain = inputs, dtype, gain
         self._seeds = {p: seed for seed, p in enumerate(self.names) if p.requires_grad}
-        uses = Counter[Tensor](p for _, p in self.model.named_parameters(remove_duplicate=False))
-        tables = (m.weight for m in self.model.modules() if isinstance(m, nn.Embedding))
+        uses = Counter[Tensor](p for m in self.model.modules() for p in m.parameters(recurse=False))
+        embeddings = (m for m in self.model.modules() if isinstance(m, nn.Embedding))
+        tables = (p for embedding in embeddings for p in embedding.parameters() if p.ndim > 1)
         self._tables = {table for table in tables if uses[table] == 1}  # a tied one is a head too
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._expected: dict[bool, list[Tensor]] = {}
