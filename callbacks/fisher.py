@@ -104,8 +104,11 @@ class FisherSpectrum(ScheduledCallback):
             found = fisher_spectrum(module, top_k=self.top_k, gauges=gauges, **accuracy, **probe)
             for rank, eigenvalue in enumerate(found.eigenvalues.tolist(), 1):
                 values[f"{prefix}/lambda_{'max' if rank == 1 else rank}"] = eigenvalue
-            relative = (found.residuals / found.eigenvalues).nan_to_num(0, 0)
-            values[f"{prefix}/residual"] = float(relative.max())
+            relative = found.residuals / found.eigenvalues
+            # A value within its error of zero has no relative error; it counts against the largest.
+            is_zero = found.eigenvalues <= found.residuals
+            relative[is_zero] = found.residuals[is_zero] / found.eigenvalues[0]
+            values[f"{prefix}/residual"] = float(relative.nan_to_num(0, math.inf).max())
             values[f"{prefix}/trace"] = found.trace
             values[f"{prefix}/trace_error"] = found.trace_error
         return values | (self._measure_layers(trainer, module, probe) if self.layers else {})

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ...optim import Gauge, canonical_weights
 from ...optim.isolation import isolated, unwrap
 from ..errors import MeasurementError
-from .lanczos import lanczos, project_off_
+from .krylov import project_off_
+from .lanczos import lanczos, quadrature
 from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, check_memory, output_of
 
 MAX_TOP_K = 500
@@ -24,8 +25,8 @@ class Spectrum:
     """The top of a Fisher spectrum, and its sum.
 
     Attributes:
-        eigenvalues: The largest ones, falling.
-        residuals: An upper bound on the error of each.
+        eigenvalues: The largest ones, falling, each as often as it is repeated.
+        residuals: An upper bound on the error of each; infinite if none could be established.
         trace: Exact within the Lanczos basis, and sampled outside it.
         trace_error: The standard error of that sample.
     """
@@ -76,14 +77,14 @@ def fisher_spectrum(
     check_settings(top_k, trace_samples, tolerance)
     probe = (inputs, mask, chunk_size, distributed)
     with _fisher(model, probe, likelihood, gauges, vectors=10 + 3 * top_k) as fisher:
-        steps = min(100 + 10 * top_k, fisher.room)
-        krylov = lanczos(fisher.times, fisher.template, top_k, tolerance, steps)
+        vectors = min(100 + 10 * top_k, fisher.room)
+        top = lanczos(fisher.times, fisher.template, top_k, tolerance, vectors)
         samples = (fisher.sample(number) for number in range(trace_samples))
         rest = torch.tensor(
-            [project_off_(g, krylov.basis) ** 2 for g in samples], dtype=torch.float64
+            [project_off_(g, top.basis)[1] ** 2 for g in samples], dtype=torch.float64
         )
     error = float(rest.std()) / trace_samples**0.5
-    return Spectrum(krylov.eigenvalues, krylov.residuals, krylov.trace + float(rest.mean()), error)
+    return Spectrum(top.eigenvalues, top.residuals, top.trace + float(rest.mean()), error)
 
 
 def fisher_density(
@@ -102,15 +103,11 @@ def fisher_density(
 
     It costs `steps * vectors` products. The other arguments are those of `fisher_spectrum`.
     """
-    values, shares = [], []
     probe = (inputs, mask, chunk_size, distributed)
     with _fisher(model, probe, likelihood, gauges, vectors=steps) as fisher:
-        for seed in range(vectors):
-            krylov = lanczos(fisher.times, fisher.template, steps, 0.0, steps, seed)
-            values.append(krylov.eigenvalues)
-            shares.append(krylov.shares / vectors)
-            del krylov
-    return torch.cat(values), torch.cat(shares)
+        runs = [quadrature(fisher.times, fisher.template, steps, seed) for seed in range(vectors)]
+    values, shares = (torch.cat(parts) for parts in zip(*runs, strict=True))
+    return values, shares / vectors
 
 
 def check_settings(top_k: int, trace_samples: int, tolerance: float) -> None:

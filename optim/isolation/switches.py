@@ -82,9 +82,10 @@ def is_precision_reduced() -> bool:
 
 def _take_precisions() -> tuple[str, bool, list[str]]:
     """The arguments for `_set_precisions` that bring back the present state, which this upsets."""
-    newer = []
-    for owner in (*_PARENTS, *_OPERATIONS):
-        newer.append(owner.fp32_precision)
+    owners, newer = (*_PARENTS, *_OPERATIONS), []
+    for owner, in_effect in [(owner, owner.fp32_precision) for owner in owners]:
+        # One that changes when its parents are cleared was inherited.
+        newer.append(in_effect if owner.fp32_precision == in_effect else "none")
         owner.fp32_precision = "none"
     # With the newer switches cleared, torch objects only if cuDNN's older one allows TF32.
     try:
