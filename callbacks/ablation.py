@@ -21,7 +21,7 @@ class RowAblation(ScheduledCallback):
 
     `ablation/factor_drop` and `ablation/other_drop` are the means over the rows that are, and are
     not, factors of the modulus. `_swap` marks the same under swapping.
-    `ablation/beyond_range_accuracy` is the unablated accuracy on the test split.
+    `ablation/beyond_range_accuracy` is the unablated accuracy on the test split, if there is one.
 
     Args:
         samples: At most this many pairs of each split are used.
@@ -70,8 +70,10 @@ class RowAblation(ScheduledCallback):
         accuracies = torch.stack(counts).sum(0).cpu().double() / sum(len(y) for _, y in held_out)
         self._drops = accuracies[0] - accuracies[1:]
 
-        correct = torch.cat([module(x).argmax(-1) == y for x, y in beyond])
-        values = {"ablation/beyond_range_accuracy": float(correct.double().mean())}
+        values = {}
+        if beyond:
+            correct = torch.cat([module(x).argmax(-1) == y for x, y in beyond])
+            values["ablation/beyond_range_accuracy"] = float(correct.double().mean())
         factors = torch.tensor(model.factor_rows)
         for suffix, drops in zip(("", "_swap"), self._drops, strict=True):
             for name, chosen in (("factor", factors), ("other", ~factors)):

@@ -123,7 +123,7 @@ class FisherSpectrum(ScheduledCallback):
             yield "fisher_density", figures.spectral_density(*self._density)
         if self._profiles:
             yield "fisher_layers", figures.layer_profiles(self._profiles)
-            yield "singular_orders", figures.order_table(self._history.fits())
+            yield "singular_orders", figures.order_table(self._history.fits(likelihood_of(module)))
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_batch": self._first_batch, "history": self._history.state_dict()}
@@ -165,7 +165,7 @@ class FisherSpectrum(ScheduledCallback):
             return values
         cells = {
             f"{o}/{name}": fit
-            for name, fits in self._history.fits().items()
+            for name, fits in self._history.fits(likelihood_of(module)).items()
             for o, fit in fits.items()
         }
         for cell, fit in cells.items():

@@ -31,7 +31,7 @@ class Indexed(Protocol):
 
 @runtime_checkable
 class Table(Indexed, Protocol):
-    """Pairs `[a, b, ...]` in a `train` and a `val` split; a residue's token is the residue."""
+    """Pairs `[a, b, ...]` in `train`, `val` and perhaps `test`; a residue is its own token."""
 
     modulus: int | None
     group: Literal["additive", "multiplicative"] | None
@@ -92,10 +92,23 @@ def chunks(
     size: int = 4096,
     limit: int | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The first `limit` samples of each split, `size` at a time."""
+    """The first `limit` samples of each split, `size` at a time. An empty split gives none."""
     for split in splits:
-        for indices in torch.arange(data.size(split), device=device)[:limit].split(size):
-            yield data.batch(split, indices)
+        indices = torch.arange(data.size(split), device=device)[:limit]
+        for start in range(0, len(indices), size):
+            yield data.batch(split, indices[start : start + size])
+
+
+def whole_table(table: Table, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Every pair once, in chunks. A table may have no test split, or answer with `val` for it."""
+    try:
+        has_test = table.size("test") > 0
+    except (LookupError, AttributeError, ValueError):
+        has_test = False
+    if has_test:
+        test, val = ([*chunks(table, device, [split], limit=1)] for split in ("test", "val"))
+        has_test = not (val and torch.equal(test[0][0], val[0][0]))
+    return chunks(table, device, ("train", "val", "test") if has_test else ("train", "val"))
 
 
 def require(owner: object, protocol: type[P], callback: object) -> P:

@@ -19,8 +19,8 @@ from .figures import save
 class ScheduledCallback(Callback, ABC):
     """Fires at step 0, on its schedule, when training ends, and once in `validate` and `test`.
 
-    A subclass defines `measure`, and perhaps `figures`. Both run in eval mode, and neither can
-    disturb training's random state.
+    A subclass defines `measure`, and perhaps `figures`. Both run in eval mode, and whatever they
+    do to the module or to the random state is undone. Keep results on the callback.
 
     Args:
         every: Fire at multiples of this step.

@@ -20,7 +20,7 @@ from .measures.spectral import (
     key_frequencies,
     participation_ratio,
 )
-from .protocols import Neurons, Table, chunks, data_of, require
+from .protocols import Neurons, Table, chunks, data_of, require, whole_table
 from .scheduled import ScheduledCallback
 
 SHOWN_NEURONS = 4
@@ -90,7 +90,7 @@ class SpectralSparsity(ScheduledCallback):
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
         model, table = require(module, Neurons, self), require(data_of(trainer), Table, self)
-        used = torch.cat([x[:, :2].unique() for x, _ in chunks(table, module.device)])
+        used = torch.cat([x[:, :2].unique() for x, _ in whole_table(table, module.device)])
         embedding = model.token_embeddings()
         self._spectra = {name: amplitudes(embedding, g, used) for name, g in self._bases.items()}
         values = {}
@@ -103,7 +103,7 @@ class SpectralSparsity(ScheduledCallback):
         keys = key_frequencies(self._spectra[table.group], self._group)
         kept = torch.tensor(self.frequencies) if self.frequencies else keys
         tuning, key_logits = NeuronTuning(self._group), KeyLogits(self._group, kept)
-        for tokens, answers in chunks(table, module.device):
+        for tokens, answers in whole_table(table, module.device):
             logits, neurons = model.logits_and_neurons(tokens)
             tuning.add(tokens[:, 0], tokens[:, 1], neurons)
             key_logits.add(logits, answers)
@@ -122,7 +122,7 @@ class SpectralSparsity(ScheduledCallback):
     def figures(self, trainer: Trainer, module: LightningModule) -> Iterator[tuple[str, Figure]]:
         model, table = require(module, Neurons, self), require(data_of(trainer), Table, self)
         if self._bases:
-            yield "spectrum", figures.spectra(self._spectra, self._bases)
+            yield "spectrum", figures.spectra(self._spectra, self._bases, table.group)
         if (group := self._group) is None:
             return
         label = "log " if table.group == "multiplicative" else ""
@@ -130,7 +130,7 @@ class SpectralSparsity(ScheduledCallback):
 
         shown = self._typical_neurons()
         maps = torch.full((len(shown), len(group), len(group)), torch.nan)
-        for tokens, _ in chunks(table, module.device):
+        for tokens, _ in whole_table(table, module.device):
             a, b = group.positions(tokens[:, :2].cpu()).T
             inside = (a >= 0) & (b >= 0)
             neurons = model.logits_and_neurons(tokens)[1][:, shown].float().cpu()

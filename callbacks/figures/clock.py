@@ -12,12 +12,17 @@ from .style import BLUE, GREY, ORANGE, panels, styled
 
 
 @styled
-def spectra(amplitudes: Mapping[str, Tensor], bases: Mapping[str, Cycles]) -> Figure:
-    """The embedding's amplitude by frequency in each basis, with the key frequencies marked."""
+def spectra(
+    amplitudes: Mapping[str, Tensor], bases: Mapping[str, Cycles], group: str | None = None
+) -> Figure:
+    """The embedding's amplitude by frequency in each basis.
+
+    Key frequencies are marked only in the basis named `group`, whose law the task is.
+    """
     figure, (axes,) = panels(1, len(bases), 2.3, sharey=True)
-    for axis, (name, group) in zip(axes, bases.items(), strict=True):
-        spectrum, frequencies = amplitudes[name], group.frequencies
-        is_key = torch.isin(frequencies, key_frequencies(spectrum, group))
+    for axis, (name, basis) in zip(axes, bases.items(), strict=True):
+        spectrum, frequencies = amplitudes[name], basis.frequencies
+        is_key = torch.isin(frequencies, key_frequencies(spectrum, basis)) & (name == group)
         width = min(3.0, 150 / int(frequencies.max()))
         colours = [ORANGE if key else GREY for key in is_key]
         axis.vlines(frequencies, 0, spectrum, colors=colours, linewidth=max(0.5, width))

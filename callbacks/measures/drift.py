@@ -14,13 +14,18 @@ from ...optim.layout import stacks
 
 Origin = list[list[Tensor]]  # what `drift` needs of each gauge's first position
 
+# A unit or head is dead once its size is below this share of the largest in its layer. It then adds
+# under a millionth as much to the output, and decay leaves its place on the orbit to round-off.
+DEAD_SHARE = 1e-3
+SMALLEST_LAYER = 1e-2  # a smaller largest unit counts as this large, so that a whole layer can die
+
 
 class Position(NamedTuple):
     """Where one gauge stands, on weights from which the gauges before it have been removed."""
 
     action: Action
     weights: list[Tensor]
-    mode: Tensor  # NaN for a channel with a zero side; empty for a rotation
+    mode: Tensor  # NaN for a dead channel; empty for a rotation
 
 
 @torch.no_grad()
@@ -29,13 +34,16 @@ def positions(gauges: Sequence[Gauge]) -> list[Position]:
     found = []
     for stack in stacks(dict.fromkeys(b.parameter for g in gauges for b in g.blocks), gauges):
         weights = [weight.to(torch.float64, copy=True) for weight in stack.weights()]
-        frame = Frame(stack.actions, [weight.clone() for weight in weights])
+        canonical = [weight.clone() for weight in weights]
+        frame = Frame(stack.actions, canonical)
+        frame.enter_()
         for stage in (LogitShift, NormScale, Rescale, Rotation):
             actions = [action for action in stack.actions if isinstance(action, stage)]
             for action in actions:
                 mode = frame.modes.get(action, torch.empty(0))
-                if action in frame.live:
-                    mode = mode.where(frame.live[action], torch.nan)
+                if isinstance(action, Scale):
+                    is_alive = frame.live[action] & _is_alive(_unit_sizes(action, canonical))
+                    mode = mode.where(is_alive, torch.nan)
                 found.append(Position(action, weights, mode))
             if actions and stage is not Rotation:
                 weights = [weight.clone() for weight in weights]
@@ -66,6 +74,8 @@ def drift(start: Origin, now: Sequence[Position]) -> dict[Kind, float]:
             for member, weight in zip(action.members, first, strict=True):
                 earlier[member.slot] = weight.to(weights[member.slot])
             change = _procrustes_angles(action, earlier, weights)
+            energies = action.outer(weights, weights).diagonal(dim1=-2, dim2=-1).sum(-1)
+            change[~_is_alive(energies.sqrt())] = torch.nan
         else:
             change = mode - first[0].to(mode)
         terms.append((action.kind, change.square().nansum(), change.isfinite().sum()))
@@ -80,7 +90,7 @@ def leak(before: Sequence[Position], after: Sequence[Position]) -> dict[Kind, fl
         total = torch.stack([change[m.slot].square().sum() for m in action.members]).sum()
         moved = (new_mode - old_mode).square()
         if isinstance(action, Scale):  # in the metric |dW|^2 / |W|^2 of each channel's sides
-            relative = _relative_change(action, old, change)
+            relative = (_side_energies(action, change) / _side_energies(action, old)).sum(0)
             total = relative.where(moved.isfinite(), 0).sum()
             vertical = moved.nansum() * (1 + action.degree**2) / (1 + action.degree) ** 2
         elif isinstance(action, Rotation):
@@ -97,13 +107,22 @@ def leak(before: Sequence[Position], after: Sequence[Position]) -> dict[Kind, fl
     return _root_ratios(terms)
 
 
-def _relative_change(action: Scale, weights: list[Tensor], change: list[Tensor]) -> Tensor:
-    def energy(tensors: list[Tensor]) -> Tensor:
-        sides = (action.producers, action.consumers)
-        sums = [torch.stack([m.total(tensors[m.slot].square()) for m in s]).sum(0) for s in sides]
-        return torch.stack(sums)
+def _is_alive(sizes: Tensor) -> Tensor:
+    """For the sizes of units or heads, [n, units]."""
+    return sizes > DEAD_SHARE * sizes.amax(1, keepdim=True).clamp_min(SMALLEST_LAYER)
 
-    return (energy(change) / energy(weights)).sum(0)
+
+def _unit_sizes(action: Scale, weights: list[Tensor]) -> Tensor:
+    """The norm that each channel's two sides would have if they were balanced, [n, channels]."""
+    produced, consumed = _side_energies(action, weights)
+    return (produced**action.degree * consumed) ** (0.5 / (1 + action.degree))
+
+
+def _side_energies(action: Scale, tensors: list[Tensor]) -> Tensor:
+    """The squared norm of each channel's producers and of its consumers, [2, n, channels]."""
+    sides = (action.producers, action.consumers)
+    sums = [torch.stack([m.total(tensors[m.slot].square()) for m in s]).sum(0) for s in sides]
+    return torch.stack(sums)
 
 
 def _procrustes_angles(action: Rotation, old: list[Tensor], new: list[Tensor]) -> Tensor:

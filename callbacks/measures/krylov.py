@@ -102,7 +102,7 @@ class Krylov:
 
 
 def project_off_(vector: Tensor, basis: list[Tensor]) -> tuple[Tensor, float]:
-    """Take `vector`'s part in `basis` out of it. Returns that part's coordinates, and the rest's norm.
+    """Remove `vector`'s part in `basis`. Returns that part's coordinates, and the rest's norm.
 
     A pass that cancels most of the vector leaves round-off in the basis, and is then repeated.
     """

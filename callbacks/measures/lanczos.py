@@ -1,9 +1,9 @@
 """The largest eigenvalues of a positive semi-definite operator, and the distribution of all.
 
 Lanczos's iteration from one vector finds one copy of each eigenvalue, and its residuals say only
-that *some* eigenvalue lies near each result. So once it has converged, a second iteration from a new
-random vector looks for a large eigenvalue outside the basis. What it finds joins the basis. When it
-finds nothing, each result's rank is known, and the bounds hold.
+that *some* eigenvalue lies near each result. So once it has converged, a second iteration from a
+new random vector looks for a large eigenvalue outside the basis. What it finds joins the basis.
+When it finds nothing, each result's rank is known, and the bounds hold.
 """
 
 import math
@@ -103,13 +103,13 @@ def _error_bounds(values: Tensor, residuals: Tensor, ceiling: float) -> Tensor:
 def _search_above(
     krylov: Krylov, k: int, ceiling: float, patience: int, rng: torch.Generator
 ) -> tuple[bool, Tensor | None]:
-    """Whether A is below `ceiling` outside its top `k` Ritz vectors, or a vector that shows it is not.
+    """Whether A is below `ceiling` outside its top `k` Ritz vectors, or a witness that it is not.
 
     That holds if it does for the Schur complement S of the other Ritz vectors, which acts outside
-    the whole basis and is usually far smaller. Lanczos on S gives orthonormal polynomials p_j. While
-    all are positive at `ceiling`, the start has a share of at most `1 / sum(p_j(ceiling)^2)` above
-    it (Chebyshev, Markov and Stieltjes). A random start in n dimensions has a share below `e^2 / n`
-    in a given direction with a probability below e.
+    the whole basis and is usually far smaller. Lanczos on S gives orthonormal polynomials p_j.
+    While all are positive at `ceiling`, the start has a share of at most `1 / sum(p_j(ceiling)^2)`
+    above it (Chebyshev, Markov and Stieltjes). A random start in n dimensions has a share below
+    `e^2 / n` in a given direction with a probability below e.
     """
     basis, frontier = krylov.basis, krylov.frontier
     dimension = frontier.shape[1] - len(krylov)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .layers import LayerSpectra, live
+from .probe import Likelihood
 
 OBSERVABLES = (
     "fisher_min",
@@ -23,6 +24,9 @@ MIN_POINTS = 5
 MIN_RANGE = 2.0  # t must fall by this factor within the fit
 MIN_R2 = 0.95
 MIN_SLOPE = 0.2
+MAX_BEND = 0.25  # how far the slopes of a fit's two halves may differ, as a share of the whole's
+MAX_STRAY = 0.05  # the share of a slope that may come from other directions than the dying one
+RESOLUTION = 1e-14  # an eigenvalue below this share of the largest is round-off
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,39 @@ class Fit:
     r2: float
 
 
-def fit_order(log_distances: Tensor, log_values: Tensor) -> Fit:
-    """Fit the approach: after t's peak, the lower two thirds of its fall on a log scale."""
-    x, y = (
-        values[int(log_distances.argmax()) :].double() for values in (log_distances, log_values)
-    )
+def fit_order(log_distances: Tensor, log_values: Tensor, log_rest: Tensor | None = None) -> Fit:
+    """Fit the approach: after t's peak, the lower two thirds of its fall on a log scale.
+
+    `log_rest` is the part of `log_values` that does not come from one dying direction. If that
+    moves too, the slope is not an order.
+    """
+    peak = int(log_distances.argmax())
+    x, y = log_distances[peak:].double(), log_values[peak:].double()
     near = (x <= x[0] - (x[0] - x.min()) / 3) & y.isfinite()
     x, y = x[near], y[near]
     if len(x) < MIN_POINTS or x[0] - x[-1] < math.log(MIN_RANGE):
         return Fit(None, math.nan)
+    slope, r2 = _line(x, y)
+    # An exponential, or a law that ends in a plateau, can have a high r^2 too.
+    ordered = x.argsort()
+    halves = (ordered[: len(x) // 2 + 1], ordered[len(x) // 2 :])
+    lower, upper = (_line(x[half], y[half])[0] for half in halves)
+    stray = 0.0 if log_rest is None else _line(x, log_rest[peak:][near].double())[0]
+    is_power_law = r2 > MIN_R2 and slope > MIN_SLOPE and abs(lower - upper) <= MAX_BEND * slope
+    return Fit(1 + slope / 2 if is_power_law and abs(stray) <= MAX_STRAY * slope else None, r2)
+
+
+def _line(x: Tensor, y: Tensor) -> tuple[float, float]:
+    """The slope and r^2 of the least-squares line through the finite points; 0 if there is none."""
+    x, y = x[y.isfinite()], y[y.isfinite()]
+    if len(x) < 2:
+        return 0.0, 0.0
     (xx, xy), (_, yy) = torch.stack([x, y]).cov().tolist()
-    slope, r2 = xy / xx, xy**2 / (xx * yy) if yy else 0.0
-    return Fit(1 + slope / 2 if r2 > MIN_R2 and slope > MIN_SLOPE else None, r2)
+    return (xy / xx, xy**2 / (xx * yy)) if xx and yy else (0.0, 0.0)
+
+
+def _log_smallest(spectrum: Tensor) -> float:
+    return float(spectrum[-1].log()) if spectrum[-1] > RESOLUTION * spectrum[0] else math.nan
 
 
 class LayerHistory:
@@ -64,25 +89,38 @@ class LayerHistory:
         ranks = self._ranks.get(name, [1, 1, 1])
         self._ranks[name] = ranks = [max(r, live(s)) for r, s in zip(ranks, whole, strict=True)]
         weights, fisher, activations = (s[:rank] for s, rank in zip(whole, ranks, strict=True))
-        logs = (weights[-1].log() / 2, fisher[-1].log(), fisher.log().sum(), activations[-1].log())
-        self._logs.setdefault(name, []).append([float(log) for log in logs])
+        distance, smallest, activation = map(_log_smallest, (weights, fisher, activations))
+        logdet, largest = float(fisher.log().sum()), float(fisher[0].log())
+        row = [distance / 2, smallest, logdet, activation, largest]
+        self._logs.setdefault(name, []).append(row)
         return {
             "fisher_min": float(fisher[-1]),
-            "fisher_logdet": float(logs[2]),
+            "fisher_logdet": logdet,
             "activation_min": float(activations[-1].sqrt()),
             "stable_rank": float(activations.sum() / activations[0]),
             "distance": float(weights[-1].sqrt()),
         }
 
-    def fits(self) -> dict[str, dict[str, Fit]]:
+    def fits(self, likelihood: Likelihood = "categorical") -> dict[str, dict[str, Fit]]:
         """By layer and observable."""
         found = {}
         for name, rows in self._logs.items():
-            logs = torch.tensor(rows, dtype=torch.float64)
+            # Rows from older checkpoints lack the last column.
+            logs = torch.tensor([[*row, math.nan][:5] for row in rows], dtype=torch.float64)
             logs = logs[logs[:, 0].isfinite()] if logs[:, 0].isfinite().any() else logs[:1]
-            found[name] = {
-                o: fit_order(logs[:, 0], logs[:, i]) for i, o in enumerate(OBSERVABLES, 1)
-            }
+            distance, smallest, logdet, activation, largest = logs.T
+            # A softmax that grows sure of itself lowers the whole spectrum, near no singularity.
+            fisher_min = fit_order(
+                distance, smallest, largest if likelihood == "categorical" else None
+            )
+            # The determinant's slope is a sum over directions: an order only if just one dies.
+            fisher_det = fit_order(
+                distance, logdet.where(smallest.isfinite(), math.nan), logdet - smallest
+            )
+            if fisher_min.order is None:
+                fisher_det = Fit(None, fisher_det.r2)
+            fits = (fisher_min, fisher_det, fit_order(distance, activation))
+            found[name] = dict(zip(OBSERVABLES, fits, strict=True))
         return found
 
     def state_dict(self) -> dict[str, Any]:

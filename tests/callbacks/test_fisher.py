@@ -1,6 +1,7 @@
 """The matrix-free Fisher against dense float64 matrices, and against curvlinops."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -85,6 +86,53 @@ def test_lanczos_with_repeats_and_too_low_a_rank(dtype):
     diagonal = torch.tensor([5.0, 5, 5, 2, 1] + [0] * 40, dtype=dtype)
     found = lanczos(lambda v: diagonal * v, diagonal, 7, 1e-6, 100)
     torch.testing.assert_close(found.eigenvalues, diagonal[:7].double(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("outputs", "top_k"), [(2, 2), (4, 3), (4, 10), (7, 9)])
+def test_a_repeated_eigenvalue_is_listed_as_often_as_it_occurs(outputs, top_k, dtype):
+    """A linear Gaussian model's Fisher is its inputs' second moment, once for each output."""
+    model, x = nn.Linear(50, outputs, bias=False).to(dtype), torch.randn(200, 50, dtype=dtype)
+    moment = torch.linalg.eigvalsh(x.double().T @ x.double() / 200).flip(0)
+    expected = moment.repeat_interleave(outputs)[:top_k]
+    found = fisher_spectrum(model, x, top_k=top_k, likelihood="gaussian")
+    assert ((found.eigenvalues - expected).abs() <= found.residuals).all()
+    assert (found.residuals <= 1.05e-3 * expected).all()
+    assert abs(found.trace - outputs * moment.sum()) < 4 * found.trace_error
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_residual_bounds_the_error_at_each_rank(seed):
+    """Repeats and clusters, at loose and tight tolerances, with and without room for the basis."""
+    rng = random.Random(seed)
+    k, tolerance = rng.randint(1, 8), rng.choice([1e-1, 1e-2, 1e-3, 1e-6])
+    levels = torch.rand(120, dtype=torch.float64) ** rng.choice([1, 4, 30])
+    diagonal = levels.repeat_interleave(torch.randint(1, 5, (120,)))
+    diagonal *= 1 + rng.choice([0, 1e-7, 1e-4, 1e-2]) * torch.rand(len(diagonal))
+    room = rng.choice([10 + 3 * k, 100 + 10 * k])
+    found = lanczos(lambda v: diagonal * v, diagonal, k, tolerance, room, seed)
+    expected = diagonal.topk(k).values
+    assert ((found.eigenvalues - expected).abs() <= found.residuals).all()
+    assert (found.residuals <= tolerance * expected + 1e-13).all()
+    basis = torch.cat(found.basis)
+    assert len(basis) <= room
+    torch.testing.assert_close(basis @ basis.T, torch.eye(len(basis), dtype=torch.float64))
+    assert found.trace == pytest.approx(float((basis.square() * diagonal).sum()))
+
+
+def test_the_bound_covers_the_round_off_of_sixteen_bits():
+    model, x = nn.Linear(30, 1, bias=False).bfloat16(), torch.randn(60, 30).bfloat16()
+    expected = torch.linalg.eigvalsh(x.double().T @ x.double() / 60).flip(0)[:5]
+    found = fisher_spectrum(model, x, top_k=5, tolerance=1e-6, likelihood="gaussian")
+    assert ((found.eigenvalues - expected).abs() <= found.residuals).all()
+    assert (found.residuals < 0.02 * expected).all()
+
+
+@pytest.mark.parametrize("value", [0.0, 3.0])
+def test_a_multiple_of_the_identity(value):
+    found = lanczos(lambda v: value * v, torch.zeros(30), 4, 1e-3, 100)
+    assert found.eigenvalues.tolist() == pytest.approx([value] * 4)
+    assert found.residuals.max() <= 1e-3 * value
 
 
 def test_nothing_is_disturbed_even_in_inference_mode():

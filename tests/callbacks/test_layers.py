@@ -20,8 +20,8 @@ from gaugelab.callbacks import (
     fisher_spectrum,
     layer_spectra,
 )
-from gaugelab.callbacks.measures.layers import live
-from gaugelab.callbacks.measures.order import fit_order
+from gaugelab.callbacks.measures.layers import LayerSpectra, live
+from gaugelab.callbacks.measures.order import LayerHistory, fit_order
 
 QUIET = {
     "logger": False,
@@ -111,8 +111,49 @@ def test_only_a_falling_power_law_is_readable():
         (t, -t),
         (t / 20, t),
         (-t, -t),
+        (t, (4 * t).clamp_min(-13)),  # it ends in a plateau
+        (t / 2, -(-t / 2).exp()),  # an exponential in 1 / t
     ]:
         assert fit_order(distances, values).order is None
+
+
+def orders_of(fisher, likelihood=(), history=None, distances=None):
+    """What a layer reads whose Fisher factor is `fisher(t)`, as its last weights fall with t."""
+    history = history or LayerHistory()
+    for t in torch.logspace(0, -1.5, 20).double() if distances is None else distances:
+        weights = torch.tensor([4, 4, 4, t**2], dtype=torch.float64)
+        factor = torch.tensor(fisher(t), dtype=torch.float64)
+        history.add("layer", LayerSpectra(factor, torch.ones(4).double(), weights))
+    fits = history.fits(*likelihood)["layer"]
+    return fits["fisher_min"].order, fits["fisher_det"].order
+
+
+def test_the_determinant_is_read_only_if_one_direction_dies():
+    assert orders_of(lambda t: [2, 2, 2, t**4]) == pytest.approx((3, 3))
+    for dying in (2, 3, 300):
+        assert orders_of(lambda t, n=dying: [2] + [t**4] * n) == (pytest.approx(3), None)
+    assert orders_of(lambda t: [2, 2, t, t**4]) == (pytest.approx(3), None)
+
+
+def test_a_softmax_that_saturates_is_no_singularity():
+    def falling(t):
+        return [t**9, t**9 / 2, t**9 / 3]
+
+    assert orders_of(falling) == (None, None)
+    assert orders_of(falling, ["gaussian"]) == (pytest.approx(5.5), None)
+
+
+def test_eigenvalues_lost_in_round_off_do_not_bend_the_fit():
+    distances = torch.logspace(0, -4.5, 40).double()
+    found = orders_of(lambda t: [1, t**4 + 1e-16], distances=distances)
+    assert found == pytest.approx((3, 3), abs=0.005)
+
+
+def test_a_history_with_four_columns_is_continued():
+    logs = [[t, 4 * t, 4 * t, 0.0] for t in torch.linspace(0, -3, 12).tolist()]
+    history = LayerHistory({"ranks": {"layer": [4, 2, 4]}, "logs": {"layer": logs}})
+    later = torch.tensor([-3.2, -3.4]).double().exp()
+    assert orders_of(lambda t: [1, t**4], (), history, later) == pytest.approx((3, 3))
 
 
 class LinearNetwork(LightningModule):
@@ -158,6 +199,18 @@ def test_a_linear_network_reads_its_depth_from_a_real_trajectory(depth):
     assert orders[:-1] == pytest.approx(range(depth, 1, -1), abs=0.1)
     assert math.isnan(orders[-1])  # the last layer's factor is the identity: there is no power law
     assert trainer.callback_metrics["fisher/readable_cells"] == 3 * (depth - 1)
+
+
+def test_a_linear_network_that_loses_two_directions_reads_no_other_order():
+    module = LinearNetwork(3)
+    left, values, right = torch.linalg.svd(module.teacher)
+    module.teacher = left[:, :2] * values[:2] @ right[:2]
+    trainer = Trainer(max_steps=900, callbacks=FisherSpectrum(1, layers=True, every=45), **QUIET)
+    x = torch.randn(256, 4, dtype=torch.float64)
+    trainer.fit(module, DataLoader([x] * 900, batch_size=None))
+    metrics = trainer.callback_metrics
+    assert metrics["fisher/order/fisher_min/layers.0"] == pytest.approx(3, abs=0.1)
+    assert metrics["fisher/order/fisher_det/layers.0"].isnan()
 
 
 class Tagger(LightningModule):
