@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ _ATTRIBUTES = (
     (_cuda.matmul, "allow_bf16_reduced_precision_reduction"),
     (_cuda.matmul, "allow_fp16_accumulation"),
 )
-_ACCESSORS = (
+_ACCESSORS: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (_backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled),

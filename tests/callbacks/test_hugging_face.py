@@ -92,6 +92,7 @@ def test_a_causal_model_with_no_ignored_label_and_with_targets_shifted_already()
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_transformers_checkpointing_changes_nothing(reentrant):
     model = build("LlamaForCausalLM").train()
+    model.train = lambda mode=True: model  # it checkpoints only in train mode
     expected = measurements(model, TOKENS)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert measurements(model, TOKENS) == expected
