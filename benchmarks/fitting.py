@@ -9,8 +9,8 @@ from typing import Any
 from lightning.pytorch import Callback
 from timing import Seconds, now
 
-from gaugelab.cli.folder import RunFolder
 from gaugelab.cli.main import main
+from gaugelab.cli.runs.folder import RunFolder
 
 NO_CALLBACKS = [f"--{slot}=null" for slot in ("drift", "fisher", "spectrum", "latent", "snapshots")]
 

@@ -19,8 +19,8 @@ from timing import DEVICE, race
 from gaugelab.callbacks import fisher_spectrum
 from gaugelab.cli import load_run
 from gaugelab.cli.main import main
-from gaugelab.cli.plan import Job
-from gaugelab.cli.tables import write_index, write_tables
+from gaugelab.cli.sweeps.index import write_index, write_tables
+from gaugelab.cli.sweeps.plan import Job
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
 from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
 

@@ -1,16 +1,13 @@
-"""The entry point: quick commands without torch, and users' mistakes without a traceback."""
+"""The entry point: it answers the quick commands without torch, and hands on the others."""
 
-import errno
 import gc
-import os
 import sys
-from argparse import ArgumentError
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 
 from .. import configs
+from .console import shorten_warnings
 
 USAGE = """\
 usage: gaugelab COMMAND [options]
@@ -43,56 +40,31 @@ def main(args: Sequence[str] | None = None) -> None:
     else:
         if own_process:
             _import_for_good()
-        _run(args)
+            shorten_warnings()
+        _run(args[0], args[1:])
 
 
 def _import_for_good() -> None:
     """Spare the garbage collector the libraries' million objects: at import, in a run, at exit."""
     gc.disable()
-    import_module(".command", __package__)
+    import_module(".runs.command", __package__)
     gc.freeze()
     gc.enable()
 
 
-def _run(args: list[str]) -> None:
-    from lightning.fabric.utilities.exceptions import MisconfigurationException
+def _run(command: str, options: list[str]) -> None:
+    from .mistakes import exit_on_mistakes
 
-    from ..callbacks import MeasurementError
-    from ..datamodules import DataError
-    from ..lightning_modules import ModelError
-    from ..optim import GaugeError
-    from .command import run_command
-    from .errors import RunError
-    from .report import run_report
-    from .sweep import run_sweep
+    with exit_on_mistakes():
+        if command == "sweep":
+            from .sweeps.command import run_sweep
 
-    mistakes = (ArgumentError, MisconfigurationException)
-    mistakes += (DataError, GaugeError, MeasurementError, ModelError, RunError)
-    if str(Path.cwd()) not in sys.path:  # last, so that a user's file can shadow no library
-        sys.path.append(str(Path.cwd()))
-    try:
-        if args[0] == "sweep":
-            run_sweep(args[1:])
-        elif args[0] == "report":
-            run_report(args[1:])
+            run_sweep(options)
+        elif command == "report":
+            from .reports.command import run_report
+
+            run_report(options)
         else:
-            run_command(args)
-    except ValueError as error:  # jsonargparse wraps what a constructor raises
-        cause = error if isinstance(error, mistakes) else error.__cause__
-        if not isinstance(cause, mistakes):
-            raise
-        _fail(cause)
-    except mistakes as error:
-        _fail(error)
-    except OSError as error:  # from whichever logger or figure met it first
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
-            raise
-        _fail(error)
-    except KeyboardInterrupt:  # before training began; during it, `Guard` saves first
-        sys.exit(130)
+            from .runs.command import run_command
 
-
-def _fail(error: BaseException) -> None:
-    # Each rank speaks for itself: only one of them may have met, say, the damaged image.
-    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")
-    sys.exit(f"gaugelab{f' (rank {rank})' if rank not in (None, '0') else ''}: {error}")
+            run_command(command, options)

@@ -1,5 +1,5 @@
 # The Discrete-Log Clock paper's recipe: full-batch AdamW for 40,000 steps
-# Overlays: clock
+extends: clock
 data:
   init_args:
     batch_size: null

@@ -1,5 +1,5 @@
 # a^b mod 113 with two layers: the Discrete-Log Clock paper's tentative extension
-# Overlays: clock
+extends: clock
 data:
   init_args:
     operation: pow

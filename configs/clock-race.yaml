@@ -1,5 +1,5 @@
 # Steps to grok: the clock at a constant rate and without measurements, stopped at 99%
-# Overlays: clock
+extends: clock
 model:
   init_args:
     optimizer:

@@ -1,5 +1,5 @@
 # The same with 8 layers, RoPE and DDCAdam, whose queries and keys have only the torus gauge
-# Overlays: grok-deep
+extends: grok-deep
 model:
   init_args:
     transformer:

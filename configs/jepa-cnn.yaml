@@ -1,5 +1,5 @@
 # BRo-JEPA with a small CNN and DDCMuon: the paper's best accuracy in minutes on a CPU
-# Overlays: jepa-mlp
+extends: jepa-mlp
 data:
   init_args:
     batch_size: 128

@@ -1,5 +1,5 @@
 # The BRo-JEPA paper's recipe: ResNet-18 and AdamW for 25 epochs, for a GPU
-# Overlays: jepa-mlp
+extends: jepa-mlp
 data:
   init_args:
     batch_size: 128

@@ -1,5 +1,5 @@
 # BRo-JEPA's supervised baseline: classify the answer from the image and the step
-# Overlays: jepa-mlp
+extends: jepa-mlp
 model:
   class_path: gaugelab.lightning_modules.SupervisedArithmetic
 latent: null

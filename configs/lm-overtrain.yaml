@@ -1,5 +1,5 @@
 # A language model trained far past fit on 8,000 bytes, with singular orders; give it --data.path
-# Overlays: lm-quick
+extends: lm-quick
 data:
   init_args:
     context: 32

@@ -1,5 +1,5 @@
 # A depth-12 language model for a GPU, with the per-layer Fisher and the singular orders
-# Overlays: lm-quick
+extends: lm-quick
 data:
   init_args:
     context: 256

@@ -1,5 +1,5 @@
 # The ordinal paper's transient: with LayerNorm and AdamW, generalisation comes and then goes
-# Overlays: ordinal
+extends: ordinal
 model:
   init_args:
     transformer:

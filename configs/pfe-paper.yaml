@@ -1,5 +1,5 @@
 # The Prime Fourier Embeddings paper's plain recipe: Adam for 40 epochs, no gates
-# Overlays: pfe
+extends: pfe
 data:
   init_args:
     max_operand: 1000

@@ -1,5 +1,5 @@
 # The same with a LayerNorm, and its norm-scale gauge
-# Overlays: synthetic-relu
+extends: synthetic-relu
 model:
   init_args:
     hidden: layer_norm

@@ -144,8 +144,13 @@ class StreamDataModule(LightningDataModule, ABC):
         return torch.device("cpu")
 
     def train_dataloader(self) -> "Batches":
-        if self.trainer:
-            self.order_seed = self.trainer.strategy.broadcast(self.order_seed)
+        if trainer := self.trainer:
+            if (trainer.max_epochs or -1) > 0 and isinstance(trainer.limit_train_batches, float):
+                raise DataError(
+                    f"{self} is one stream of steps, so max_epochs would never be reached. Give "
+                    "the Trainer max_steps: a pass over the data is `batches_per_epoch()` batches."
+                )
+            self.order_seed = trainer.strategy.broadcast(self.order_seed)
         total, size = self.size("train"), self._train_batch_size
         share = self._share(size, "a training batch")
         return Batches(lambda: self.load(self.train_batch, self._requests(total, size, share)))

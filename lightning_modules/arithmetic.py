@@ -20,6 +20,7 @@ class DigitArithmetic(GaugedModule):
         **training: The optimizer and its gauges; see `GaugedModule`.
     """
 
+    headlines = (*GaugedModule.headlines, ("zero-shot", "accuracy {val/zero_shot_accuracy:.2%}"))
     network: LatentModel
 
     def __init__(self, seen: Sequence[int], unseen: Sequence[int], **training: Any) -> None:

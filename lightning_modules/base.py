@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +13,13 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
-from torchmetrics import MeanMetric, Metric
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges, param_groups
 from .errors import ModelError
 from .hyperparameters import constructor_arguments
+from .means import Means, Scores
 
-Scores = dict[str, Tensor]  # by name, one value for each sample that counts towards it
 _SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
 
@@ -31,13 +31,28 @@ class GaugedModule(LightningModule, ABC):
 
     Args:
         optimizer: Builds the optimizer from parameter groups; `DDCAdam` if not given.
-        schedule: Builds a learning-rate schedule, which advances every step.
+        schedule: Builds a learning-rate schedule, which advances every step. `ReduceLROnPlateau`
+            advances at every validation, by its `monitor` or else by `val/loss`.
         gauges: The kinds of gauge for a DDC optimizer to use. None of them is its plain base.
         decay_vectors: Whether weight decay also reaches gains and biases.
         loss_dtype: The precision of the softmax. In float32 it saturates once the training set is
             memorised, which changes when grokking happens.
         compile: Whether to train through `torch.compile`. Measurements stay eager.
+
+    Attributes:
+        headlines: Lines to print when a run ends, as (label, template). A template's fields are
+            tags, which are also the columns of a report.
+        better: Which way is better, by `fnmatch` pattern of its tags. A loss and an accuracy need
+            no entry.
+        lr: If set, as Lightning's rate finder does, it replaces the optimizer's own rate.
     """
+
+    headlines: ClassVar[Sequence[tuple[str, str]]] = (
+        ("held out", "accuracy {val/accuracy:.2%}"),
+        ("loss", "{val/loss:.3g} held out, {train/loss:.3g} on the last batch"),
+    )
+    better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
+    lr: float | None = None
 
     network: Any  # an `nn.Module`; each subclass says which
     likelihood: Literal["categorical", "gaussian"] = "categorical"  # of what `forward` returns
@@ -57,7 +72,8 @@ class GaugedModule(LightningModule, ABC):
         self._kinds, self._decay_vectors = gauges, decay_vectors
         self._loss_dtype: torch.dtype = getattr(torch, loss_dtype)
         self._compile = compile
-        self._means: dict[str, Metric] = {}
+        self._training_means, self._evaluation_means = Means(), Means()
+        self._configured_lr: float | None = None
         self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
 
     @abstractmethod
@@ -111,6 +127,9 @@ class GaugedModule(LightningModule, ABC):
             optimizer = self._optimizer(groups)
         except ValueError as error:  # how every optimizer refuses a setting
             raise ModelError(str(error)) from error
+        self._configured_lr = self.lr
+        for group in optimizer.param_groups if self.lr is not None else ():
+            group["lr"] = self.lr
         if isinstance(optimizer, DDC):
             optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
             optimizer.share_work = self.trainer.world_size > 1
@@ -126,6 +145,12 @@ class GaugedModule(LightningModule, ABC):
         if self._schedule is None:
             return optimizer
         scheduler = self._schedule(optimizer)
+        if isinstance(scheduler, ReduceLROnPlateau):
+            if self.trainer.limit_val_batches == 0:
+                raise ModelError("ReduceLROnPlateau needs validation, and limit_val_batches is 0.")
+            # Lightning wants an interval and a monitor, but `_log_evaluation` is what steps it.
+            config = {"scheduler": scheduler, "interval": "epoch", "monitor": _monitor(scheduler)}
+            return {"optimizer": optimizer, "lr_scheduler": config}  # pyright: ignore[reportReturnType]
         if isinstance(scheduler, WarmupDecay) and scheduler.total_steps is None:
             steps = self.trainer.max_steps
             scheduler.total_steps = (
@@ -135,6 +160,14 @@ class GaugedModule(LightningModule, ABC):
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
+
+    def on_fit_start(self) -> None:
+        if self.lr != self._configured_lr:  # the rate finder has just run
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
 
     def configure_gradient_clipping(
         self,
@@ -147,13 +180,18 @@ class GaugedModule(LightningModule, ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         trainer, scores = self.trainer, self.train_score(batch)
+        # `ModelCheckpoint` would name its files after the step of the latest validation.
+        trainer.callback_metrics.pop("step", None)
         step = trainer.global_step + 1
         last = step == trainer.max_steps
-        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+        logged = last or step % trainer.log_every_n_steps == 0  # pyright: ignore[reportAttributeAccessIssue]
+        if logged:
+            self._training_means.add(scores)
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
             # Lightning validates before it stops, so the last weights are always evaluated.
             trainer.should_stop |= last
-            if last or step % trainer.log_every_n_steps == 0:  # pyright: ignore[reportAttributeAccessIssue]
-                self._log_training(scores, step)
+            if logged:
+                self._log_training(step)
         losses = scores["loss"]
         if trainer.world_size == 1:
             return losses.mean()
@@ -163,10 +201,10 @@ class GaugedModule(LightningModule, ABC):
         )
 
     def validation_step(self, batch: Any) -> None:
-        self._accumulate(self.score(batch))
+        self._evaluation_means.add(self.score(batch))
 
     def test_step(self, batch: Any) -> None:
-        self._accumulate(self.score(batch))
+        self._evaluation_means.add(self.score(batch))
 
     def predict_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, targets, *_ = batch
@@ -179,28 +217,17 @@ class GaugedModule(LightningModule, ABC):
         self._log_evaluation("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["hyper_parameters"] = constructor_arguments(type(self), self.hparams)
+        # Before a fit, Lightning drops from `hparams` whatever it cannot pickle.
+        arguments = {**self.hparams_initial, **self.hparams}
+        checkpoint["hyper_parameters"] = constructor_arguments(type(self), arguments)
         checkpoint["milestones"] = self.milestones
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.milestones = checkpoint["milestones"]
 
-    def _accumulate(self, scores: Scores) -> None:
-        for name, values in scores.items():
-            if name not in self._means:
-                mean = MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
-                self._means[name] = mean.to(self.device)
-            self._means[name].update(values.detach().double())
-
-    def _drain(self) -> dict[str, float]:
-        """The means, over all ranks, of what has been accumulated."""
-        means, self._means = self._means, {}
-        return {name: float(mean.compute()) for name, mean in means.items()}
-
     @torch.no_grad()
-    def _log_training(self, scores: Scores, step: int) -> None:
-        self._accumulate(scores)
-        values = {f"train/{name}": mean for name, mean in self._drain().items()}
+    def _log_training(self, step: int) -> None:
+        values = {f"train/{name}": mean for name, mean in self._training_means.take().items()}
         values["train/lr"] = float(self.trainer.optimizers[0].param_groups[0]["lr"])
         values["weights/norm"] = float(torch.nn.utils.get_total_norm(self.network.parameters()))
         # Not through `self.log`, which writes after a checkpoint of this step may have been saved.
@@ -209,10 +236,25 @@ class GaugedModule(LightningModule, ABC):
             logger.log_metrics(values, step)
 
     def _log_evaluation(self, stage: str) -> None:
-        means = self._drain()
+        means = self._evaluation_means.take()
         values = {f"{stage}/{name}": mean for name, mean in means.items()}
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             values |= self.derive(means)
+            self._step_plateau(values)
         # Every rank has the same values already. Lightning takes `step` as the x axis.
         values["step"] = float(self.global_step)
         self.log_dict(values, sync_dist=True, reduce_fx="max")
+
+    def _step_plateau(self, values: Mapping[str, float]) -> None:
+        """Lightning would step it once an epoch, or after the step's checkpoint was saved."""
+        if isinstance(scheduler := self.lr_schedulers(), ReduceLROnPlateau):
+            known = {**self.trainer.callback_metrics, **values}
+            if (tag := _monitor(scheduler)) not in known:
+                raise ModelError(
+                    f"ReduceLROnPlateau monitors {tag}, which is not among {', '.join(values)}."
+                )
+            scheduler.step(known[tag])
+
+
+def _monitor(scheduler: ReduceLROnPlateau) -> str:
+    return getattr(scheduler, "monitor", "val/loss")

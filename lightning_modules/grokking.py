@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 from ..optim import Gauge, Gauges
 from ..optim.gauges import RopeRotation, Rotation
@@ -13,6 +14,9 @@ GROKKED = 0.99
 
 class Grokking(SequenceClassifier):
     """Also logs `grok/step`: the first validation at 99% accuracy."""
+
+    headlines = (*SequenceClassifier.headlines, ("grokked", "at step {grok/step:.0f}"))
+    better: ClassVar = {"grok/step": "lower"}
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
         if self.milestones or means["accuracy"] < GROKKED:

@@ -4,7 +4,14 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .errors import ModelError
 
 
 def constructor_arguments(cls: type, hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,15 +25,42 @@ def constructor_arguments(cls: type, hparams: Mapping[str, Any]) -> dict[str, An
 
 
 def plain(value: Any) -> Any:
-    """`value` as LightningCLI would write it. What has no such form, like a lambda, is None."""
-    if isinstance(value, type):
+    """`value` as LightningCLI would write it. What has no such form becomes `Unrecorded`."""
+    try:
+        return _plain(value)
+    except _NoPlainForm:
+        return _plain(Unrecorded)
+
+
+class Unrecorded(Optimizer, LRScheduler):  # pyright: ignore[reportIncompatibleMethodOverride]
+    """Stands in a checkpoint for an optimizer or a schedule that could not be written there."""
+
+    def __init__(self, target: Any) -> None:
+        raise ModelError(
+            "This module's optimizer or schedule was a function, which its checkpoint cannot "
+            "hold. Pass it again: load_from_checkpoint(path, optimizer=..., schedule=...)."
+        )
+
+
+class _NoPlainForm(Exception):
+    pass
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, type) and "<locals>" not in value.__qualname__:
         return {"class_path": f"{value.__module__}.{value.__qualname__}"}
-    if isinstance(value, partial) and isinstance(value.func, type):
-        return plain(value.func) | {"init_args": plain(value.keywords)}
-    if dataclasses.is_dataclass(value):
-        return plain(vars(value))
+    if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
+        return _plain(value.func) | {"init_args": _plain(value.keywords)}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(vars(value))
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value if isinstance(value, str | int | float) else None
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str | int | float | None):
+        return value
+    raise _NoPlainForm

@@ -1,7 +1,7 @@
 """BRo-JEPA (arXiv 2606.01372): predict the latent of (x + k) mod 10 by rotating that of x."""
 
 import copy
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.distributed as dist
@@ -45,6 +45,8 @@ class Jepa(DigitArithmetic):
         **task: The steps and the optimizer; see `DigitArithmetic`.
     """
 
+    headlines = (*DigitArithmetic.headlines, ("rollout", "accuracy {val/rollout_accuracy:.2%}"))
+    better: ClassVar = {"val/rollout_by_step/*": "higher"}
     likelihood = "gaussian"
     class_sums: Tensor
 
@@ -126,6 +128,7 @@ class Jepa(DigitArithmetic):
         return (predictions @ self.prototypes().T).argmax(1)
 
     def on_fit_start(self) -> None:
+        super().on_fit_start()
         if self.class_sums.element_size() < 4:
             raise ModelError("A moving average stalls in 16 bits; use a mixed precision instead.")
 

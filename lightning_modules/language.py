@@ -1,7 +1,7 @@
 """The transformer as a language model."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -22,6 +22,11 @@ class LanguageModel(GaugedModule):
         **training: The optimizer and its gauges; see `GaugedModule`.
     """
 
+    headlines = (
+        *GaugedModule.headlines,
+        ("gap", "{val/gap:.3f} nats between held-out and training text"),
+    )
+    better: ClassVar = {"val/gap": "lower"}
     network: Transformer
 
     def __init__(

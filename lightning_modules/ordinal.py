@@ -10,6 +10,14 @@ from .sequence import SequenceClassifier
 class Ordinal(SequenceClassifier):
     """Also logs accuracy on interior pairs, and the peak of both: generalisation may not last."""
 
+    headlines = (
+        *SequenceClassifier.headlines,
+        (
+            "interior",
+            "accuracy {val/interior_accuracy:.2%}; distant pairs peaked at {val/peak_accuracy:.2%}",
+        ),
+    )
+
     def score(self, batch: Any) -> Scores:
         scores = super().score(batch)
         return scores | {"interior_accuracy": scores["accuracy"][batch[2]]}

@@ -26,6 +26,7 @@ class ImageClassifier(GaugedModule):
         **training: The optimizer and its gauges; see `GaugedModule`.
     """
 
+    headlines = (*GaugedModule.headlines, ("top-5", "accuracy {val/top5_accuracy:.2%}"))
     mean: Tensor
     std: Tensor
 

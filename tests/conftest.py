@@ -2,20 +2,23 @@ import os
 import sys
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 
 from gaugelab.callbacks import scheduled
-from gaugelab.cli import record
+from gaugelab.cli.runs import adapters, record
 
 
 @pytest.fixture(autouse=True)
-def _seed_and_scratch_folder(tmp_path, monkeypatch):
+def _seed_and_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     """Every test starts from one seed, in an empty folder, with its own copy of the environment."""
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["gaugelab"])
     monkeypatch.setattr("sys.path", list(sys.path))
+    monkeypatch.setenv("MPLCONFIGDIR", matplotlib.get_cachedir())  # or fonts are listed anew
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     environment = dict(os.environ)
     yield
     if torch.distributed.is_initialized():  # Lightning leaves its group until the process ends
@@ -28,7 +31,7 @@ def _seed_and_scratch_folder(tmp_path, monkeypatch):
 def _render_figures_only_on_request(request, monkeypatch):
     """Rendering is most of a tiny run's time. Figures are still built."""
     if not request.node.get_closest_marker("figures"):
-        for module in (scheduled, record):
+        for module in (scheduled, record, adapters):
             monkeypatch.setattr(module, "publish_figure", lambda *_: None)
 
 

@@ -35,7 +35,7 @@ def last_saved():
 
 def main(kills=30):
     context, rng, steps = multiprocessing.get_context("forkserver"), random.Random(0), 12 * kills
-    context.set_forkserver_preload(["gaugelab.cli.command", "torch._dynamo"])
+    context.set_forkserver_preload(["gaugelab.cli.runs.command", "torch._dynamo"])
     during_a_save = 0
     for kill in range(kills):
         process, before = context.Process(target=train, args=("run", steps)), last_saved()

@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 
 from gaugelab import configs
+from gaugelab.cli import load_run
 from gaugelab.cli.main import main
 from gaugelab.datamodules.image_files import read_classes
 
@@ -70,6 +72,19 @@ def fit(config, *options, run_dir="run", steps=6):
     return summary(run_dir)
 
 
+def assert_same_training(config, options, common=()):
+    """With `options`, the training loss falls as it does without them, to a fifth of that fall."""
+    common = [*common, "--model.schedule=null", "--model.optimizer.lr=3e-3", "--fisher=null"]
+    runs = {"found": options, "expected": [], "idle": ["--model.optimizer.lr=0"]}
+    for name, own in runs.items():
+        fit(config, *common, *own, "--trainer.val_check_interval=100", run_dir=name, steps=30)
+    found, expected, idle = (
+        sum(list(load_run(name).curves["train/loss"].values())[-10:]) for name in runs
+    )
+    assert expected < 0.99 * idle
+    assert idle - found == pytest.approx(idle - expected, rel=0.2)
+
+
 def start(*args, **options):
     """The command in a process of its own."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -85,6 +100,21 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, errors
     return out, errors
+
+
+def refusal(args):
+    """The short message with which the command ends."""
+    with pytest.raises(SystemExit) as caught:
+        main(args)
+    message = caught.value.code
+    assert isinstance(message, str)
+    assert len(message) < 500
+    return message
+
+
+def files(folder):
+    """The contents of every file under a folder, and every folder's name."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
 def summary(run_dir):

@@ -1,16 +1,15 @@
 """What `make gpu-check` runs. The CPU cases keep these tests honest where there is no GPU."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import fit
+from runs import assert_same_training
 from twins import TARGETS, TOKENS, train, transformer
 
 from gaugelab.callbacks import fisher_spectrum
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, GaugeWarning, find_gauges, param_groups
+from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 pytestmark = pytest.mark.parametrize(
@@ -36,7 +35,5 @@ def test_a_twin_on_the_device_agrees_with_one_on_the_host(device, base, position
 
 @pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick", "vit-quick"])
 def test_each_family_in_bfloat16_follows_float32_on_the_host(device, config):
-    # `ordinal`'s mirrored pairs cancel, so half of its first query gradient really is round-off.
-    with pytest.warns(GaugeWarning, match="round-off") if config == "ordinal" else nullcontext():
-        found = fit(config, f"--trainer.accelerator={device}", "--trainer.precision=bf16-mixed")
-    assert found["val/loss"] == pytest.approx(fit(config, run_dir="host")["val/loss"], rel=0.1)
+    options = [f"--trainer.accelerator={device}", "--trainer.precision=bf16-mixed"]
+    assert_same_training(config, options)

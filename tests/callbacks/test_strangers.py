@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gaugelab.callbacks import FisherSpectrum, GaugeDrift, MeasurementError, SpectralSparsity
-from gaugelab.cli.events import read_curves
+from gaugelab.cli.runs.events import read_curves
 
 
 class Stranger(LightningModule):

@@ -12,12 +12,23 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
-from runs import CONFIGS, LARGE, finish, fit, small, start, summary, weights
+from runs import (
+    CONFIGS,
+    LARGE,
+    assert_same_training,
+    finish,
+    fit,
+    refusal,
+    small,
+    start,
+    summary,
+    weights,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gaugelab.cli import RunError, load_run
 from gaugelab.cli.main import main
-from gaugelab.cli.parser import Parser
+from gaugelab.cli.runs.parser import Parser
 from gaugelab.datamodules import ModularTable
 from gaugelab.lightning_modules import ForcedRotation, Grokking
 from gaugelab.lightning_modules.networks import TransformerConfig
@@ -90,10 +101,15 @@ def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     again = json.loads(Path("run/validate.json").read_text())
     assert again["val/loss"] == found["val/loss"]
     assert again["fisher/lambda_max"] == pytest.approx(found["fisher/lambda_max"])
-    main(["test", "--run_dir=run", "--fisher=null"])
-    assert math.isfinite(json.loads(Path("run/test.json").read_text())["test/loss"])
+    if run.data.size("test"):
+        main(["test", "--run_dir=run", "--fisher=null"])
+        assert json.loads(Path("run/test.json").read_text())["test/loss"] != found["val/loss"]
+    else:
+        assert "has no test split" in refusal(["test", "--run_dir=run"])
     main(["predict", "--run_dir=run"])
-    assert len(torch.load("run/predictions.pt")["predictions"]) == run.data.size("test")
+    assert len(torch.load("run/predictions.pt")["predictions"]) == (
+        run.data.size("test") or run.data.size("val")
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW"])
@@ -106,8 +122,10 @@ def test_every_family_learns_with_every_optimizer(config, optimizer, capsys):
     ]
     fit(config, *options, "--trainer.gradient_clip_val=5", steps=40)
     assert f"{optimizer.rpartition('.')[2]}(lr=0.003" in capsys.readouterr().out
-    losses = list(load_run("run").curves["train/loss"].values())
-    assert sum(losses[-10:]) < sum(losses[:10])
+    fit(config, *options, "--model.optimizer.lr=0", run_dir="idle", steps=40)
+    # On the same batches, so that their order cannot pass for learning.
+    trained, idle = (list(load_run(x).curves["train/loss"].values())[-10:] for x in ("run", "idle"))
+    assert sum(trained) < 0.99 * sum(idle)
 
 
 def test_a_healthy_run_prints_no_warnings_and_picks_its_own_folder():
@@ -204,6 +222,8 @@ def test_fused_adamw_clips_under_mixed_precision():
     fit("clock-paper", *options, run_dir="plain")
     fit("clock-paper", *options, "--model.optimizer.fused=true")
     torch.testing.assert_close(weights("run"), weights("plain"), rtol=0, atol=1e-4)
+    start = load_run("run", 0).model.state_dict()["network.head.weight"]
+    assert (weights("run")["network.head.weight"] - start).abs().max() > 1e-3
 
 
 def test_accumulated_batches_make_one_step_on_one_axis():
@@ -211,15 +231,15 @@ def test_accumulated_batches_make_one_step_on_one_axis():
     fit("clock", *common, "--data.batch_size=20", run_dir="whole")
     fit("clock", *common, "--data.batch_size=10", "--trainer.accumulate_grad_batches=2")
     torch.testing.assert_close(weights("run"), weights("whole"))
-    assert list(load_run("run").curves["train/loss"]) == [1, 2, 3, 4, 5, 6]
+    found, whole = (load_run(run).curves for run in ("run", "whole"))
+    assert list(found["train/loss"]) == [1, 2, 3, 4, 5, 6]
+    for tag in ("train/loss", "train/accuracy"):  # of the step's batch, and not of its last part
+        assert found[tag] == pytest.approx(whole[tag])
 
 
 @pytest.mark.parametrize("config", ["clock", "jepa-mlp"])
 def test_mixed_precision(config):
-    exact = fit(config, run_dir="exact")
-    assert fit(config, "--trainer.precision=bf16-mixed")["val/loss"] == pytest.approx(
-        exact["val/loss"], rel=0.05
-    )
+    assert_same_training(config, ["--trainer.precision=bf16-mixed"])
 
 
 def test_load_run_gives_snapshots_splits_and_activations():

@@ -1,7 +1,8 @@
 """Checkpoints kept from each format: every later release must open, evaluate and resume them.
 
 `PYTHONPATH=tests python tests/cli/test_formats.py` writes those of the current format. Never
-rewrite those of a released one.
+rewrite those of a released one. `step-4.pt` holds the weights that each format's own code reached
+one step later, and `sweep.zip` a sweep's folder without its figures and logs.
 """
 
 import json
@@ -13,9 +14,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import fit, small, summary
+from runs import finish, fit, refusal, small, start, summary, weights
 
-from gaugelab.cli.folder import FORMAT
+from gaugelab.cli import load_run
+from gaugelab.cli.files import FORMAT
 from gaugelab.cli.main import main
 
 KEPT = Path(__file__).resolve().parents[1] / "checkpoints"
@@ -57,11 +59,47 @@ def test_a_kept_checkpoint(path):
     main(["fit", f"--ckpt_path={path}", "--run_dir=run", "--trainer.max_steps=4"])
     assert summary("run")["step"] == 4
 
+    # The step after the resume is the one that the writer took, which needs the moments.
+    expected = torch.load(path.with_name("step-4.pt"), weights_only=True)[path.stem]
+    step = distance(checkpoint["state_dict"], expected)
+    assert distance(weights("run"), expected) < 0.02 * step
+
+
+def test_a_sweep_of_format_1_opens_reports_resumes_and_knows_its_text(capsys):
+    shutil.unpack_archive(KEPT / "format-1/sweep.zip")
+    folder = "out/lr=0.01,seed=0"
+    for step in (None, 0):
+        run = load_run(folder, step)
+        assert run.model(run.data.split("val")[0]).shape == (11, 8, 256)
+    assert list(run.curves["val/loss"]) == [2, 4]
+    main(["report", "out"])
+    losses = [summary(f"out/lr=0.01,seed={seed}")["val/loss"] for seed in (0, 1)]
+    assert f"lr=0.01: val/loss {sum(losses) / 2:.4g}" in capsys.readouterr().out
+
+    Path("sweep.yaml").write_text(Path("sweep.yaml").read_text().replace("[0, 1]", "[0, 1, 2]"))
+    Path("other.txt").write_text(Path("text.txt").read_text().replace("times", "TIMES"))
+    assert "not the data" in refusal(["sweep", "sweep.yaml", "--out=out", "--data.path=other.txt"])
+    out, _ = finish(start("sweep", "sweep.yaml", "--out=out"))
+    assert "2/3  had finished already" in out
+    main(["report", "out"])
+    assert "3 runs of 1 setting" in Path("out/report.html").read_text("utf-8")
+
+    main(["fit", f"--run_dir={folder}", "--trainer.max_steps=6"])
+    assert list(load_run(folder).curves["val/loss"]) == [2, 4, 6]
+
+
+def distance(found, expected):
+    return torch.cat([(found[name] - value).flatten() for name, value in expected.items()]).norm()
+
 
 if __name__ == "__main__":
     (target := KEPT / f"format-{FORMAT}").mkdir(parents=True, exist_ok=True)
+    continued = {}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for config, options in TINY.items():
             fit(config, *options, run_dir=config, steps=3)
             shutil.copy(f"{config}/checkpoints/last.ckpt", target / f"{config}.ckpt")
+            main(["fit", f"--run_dir={config}", "--trainer.max_steps=4"])
+            continued[config] = {k: v for k, v in weights(config).items() if "network." in k}
+    torch.save(continued, target / "step-4.pt")

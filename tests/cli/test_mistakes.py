@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import finish, fit, small, start
-
-from gaugelab.cli.main import main
+from runs import finish, fit, refusal, small, start
 
 SHARDED = '{"class_path":"lightning.pytorch.strategies.ModelParallelStrategy"}'
 MISTAKES = {
@@ -57,20 +55,10 @@ MISTAKES = {
 }
 
 
-def refusal(args):
-    with pytest.raises(SystemExit) as caught:
-        main(args)
-    message = caught.value.code
-    assert isinstance(message, str)
-    assert len(message) < 500
-    return message
-
-
 @pytest.mark.parametrize("command", MISTAKES)
 def test_the_cause_is_named(command):
     assert MISTAKES[command] in refusal(command.split())
-    if "--ordinal" not in command:  # that one shows only at the first measurement
-        assert not list(Path().glob("runs/*/*"))
+    assert not list(Path().glob("runs/*/*"))
 
 
 def test_the_process_exits_with_one_line():

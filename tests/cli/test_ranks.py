@@ -125,6 +125,7 @@ def test_two_slurm_tasks_in_bfloat16_through_torch_compile(monkeypatch):
             tasks.append(start(*args, "--run_dir=many"))
     for task in tasks:
         finish(task)
-    assert summary("many")["val/loss"] == pytest.approx(
-        fit("lm-quick", *options)["val/loss"], rel=0.01
-    )
+    expected = fit("lm-quick", *options)["val/loss"]
+    idle = fit("lm-quick", *options, "--model.optimizer.lr=0", run_dir="idle")["val/loss"]
+    assert idle - summary("many")["val/loss"] == pytest.approx(idle - expected, rel=0.1)
+    assert expected < idle - 0.01

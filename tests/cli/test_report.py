@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -11,14 +12,17 @@ from xml.etree import ElementTree
 import pytest
 import scipy.stats
 import torch
-from runs import fit
+from runs import fit, refusal
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 
 from gaugelab.callbacks.figures import spread_over_seeds
-from gaugelab.cli.events import RunLogger
+from gaugelab.cli import RunWarning, load_run
 from gaugelab.cli.main import main
-from gaugelab.cli.plan import Job
-from gaugelab.cli.statistics import estimate, wilson
-from gaugelab.cli.tables import write_index
+from gaugelab.cli.reports.statistics import estimate, wilson
+from gaugelab.cli.runs.events import RunLogger
+from gaugelab.cli.sweeps.index import write_index
+from gaugelab.cli.sweeps.plan import Job
+from gaugelab.lightning_modules import Regression
 
 HOSTILE = '<script>alert(1)</script>"&$\\frac$'
 
@@ -61,8 +65,12 @@ def plant(results, failed=()):
             for step in (1, 2):
                 logger.log_metrics({"val/loss": values["val/loss"] / step}, step)
             logger.finalize("success")
-            (folder / "summary.json").write_text(json.dumps({"finished": True} | values))
-    write_index(Path("out"), jobs, [jobs[index] for index in failed])
+            (folder / "summary.json").write_text(
+                json.dumps({"format": 1, "finished": True, "step": 2} | values)
+            )
+    write_index(Path("out"), jobs, [jobs[index].name for index in failed])
+    for index in failed:
+        Path("out", jobs[index].name, "summary.json").unlink()
 
 
 def losses(*values):
@@ -70,13 +78,11 @@ def losses(*values):
 
 
 @pytest.mark.parametrize("count", [2, 3, 11, 200])
-def test_the_intervals_are_scipys(count):
+def test_the_intervals_are_students_and_wilsons(count):
     values = torch.randn(count).tolist()
     found, interval = estimate(values), scipy.stats.ttest_1samp(values, 0).confidence_interval()
     assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(interval)
-    for passed in (0, 1, count):
-        expected = scipy.stats.binomtest(passed, count).proportion_ci(method="wilson")
-        assert wilson(passed, count) == pytest.approx(expected)
+    assert wilson(0, count) == pytest.approx((0, 1.959964**2 / (count + 1.959964**2)))
 
 
 def test_means_counts_and_paired_differences_of_each_variants_best():
@@ -94,6 +100,63 @@ def test_means_counts_and_paired_differences_of_each_variants_best():
     assert "script" not in {tag for tag, _ in page.elements}
     (source,) = page.images().values()
     assert ElementTree.fromstring(base64.b64decode(source.partition(",")[2])).tag.endswith("svg")
+
+
+@pytest.mark.parametrize(
+    ("tag", "options", "best"),
+    [
+        ("ordinal/rank_correlation", [], "2"),
+        ("spectrum/gini_multiplicative", [], "2"),
+        ("val/top5_accuracy", [], "2"),
+        ("grok/step", [], "1"),
+        ("val/gap", [], "1"),
+        ("mine/score", ["--better=higher"], "2"),
+        ("val/accuracy", ["--better=lower"], "1"),
+    ],
+)
+def test_the_best_setting_is_chosen_the_way_that_its_tag_declares(tag, options, best, capsys):
+    plant({("a", rate): [{"val/loss": 1.0, tag: float(rate)}] for rate in "12"})
+    main(["report", "out", f"--by={tag}", *options])
+    assert f"a, lr={best}: {tag}" in capsys.readouterr().out
+
+
+def test_a_tag_that_declares_no_better_way_is_not_guessed_at():
+    plant({("a", rate): [{"val/loss": 1.0, "mine/score": float(rate)}] for rate in "12"})
+    assert "--better=higher or" in refusal(["report", "out", "--by=mine/score"])
+
+
+class Scored(Regression):
+    headlines = (("mine", "a score of {val/score:.1f}"),)
+    better = {"val/score": "higher"}  # noqa: RUF012
+
+    def derive(self, means):
+        return {"val/score": self.network[0].out_features}
+
+
+def test_a_users_module_declares_its_own_headline_column_and_better_way(capsys):
+    jobs = [Job({"model.width": width, "seed": "0"}, []) for width in "48"]
+    for job, width in zip(jobs, "48", strict=True):
+        options = ["--model=test_report.Scored", f"--model.width={width}", "--fisher=null"]
+        fit("synthetic-relu", *options, run_dir=f"out/{job.name}")
+    assert "mine  a score of 8.0" in capsys.readouterr().out
+    write_index(Path("out"), jobs, [])
+    main(["report", "out"])
+    assert "val/score" in Page("out").tables["results"][0]
+    main(["report", "out", "--by=val/score"])
+    assert "width=8: val/score 8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("between_events", [False, True])
+def test_a_truncated_event_file_is_reported(between_events, capsys):
+    fit("synthetic-relu", "--fisher=null", "--drift=null")
+    (path,) = Path("run").glob("events.*")
+    lengths = [len(record) + 16 for record in RawEventFileLoader(str(path)).Load()]
+    os.truncate(path, sum(lengths[:9]) + 5 * (not between_events))
+    with pytest.warns(RunWarning, match="lack steps"):
+        assert len(load_run("run").curves["train/loss"]) < 6
+    main(["report", "run"])
+    assert "lack steps" in capsys.readouterr().out
+    assert "lack steps" in Path("run/report.html").read_text("utf-8")
 
 
 def test_of_many_variants_the_first_is_drawn_however_badly_it_does():

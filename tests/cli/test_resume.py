@@ -19,9 +19,9 @@ from lightning.pytorch import Callback
 from runs import finish, fit, small, start, summary, weights
 
 from gaugelab.cli import load_run
-from gaugelab.cli.events import RunLogger, read_curves
-from gaugelab.cli.folder import RunFolder
+from gaugelab.cli.files import locked
 from gaugelab.cli.main import main
+from gaugelab.cli.runs.events import RunLogger, read_curves
 
 FAMILIES = ("clock", "ordinal", "pfe", "jepa-cnn", "lm-quick", "vit-quick", "synthetic-relu")
 OPTIMIZERS = ("DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW")
@@ -165,10 +165,11 @@ def test_a_full_disk_is_loud_and_leaves_the_checkpoint_whole(monkeypatch):
     with pytest.raises(SystemExit, match=r"Cannot write .*last.ckpt: No space left"):
         fit("clock", "--snapshots=null", steps=9)
     assert [path.read_bytes() for path in Path("run/checkpoints").iterdir()] == [before]
+    assert (summary("run")["step"], summary("run")["finished"]) == (6, False)
 
 
 def test_two_live_runs_cannot_share_a_folder():
-    with RunFolder(Path("run")).locked(), pytest.raises(SystemExit, match="Another live run"):
+    with locked(Path("run")), pytest.raises(SystemExit, match="Another live run"):
         fit("clock")
     assert fit("clock")["step"] == 6
 
@@ -182,7 +183,7 @@ def on_two_ranks(config, *options, trouble="", code=0):
 RANK = """
 import json, os, sys
 import torch
-from gaugelab.cli.guard import Interrupted
+from gaugelab.cli.runs.guard import Interrupted
 from gaugelab.cli.main import main
 
 for trouble, args in json.loads(sys.argv.pop()):

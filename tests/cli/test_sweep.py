@@ -1,8 +1,12 @@
 import csv
+import json
+import random
+import signal
+import time
 from pathlib import Path
 
 import pytest
-from runs import finish, fit, small, start
+from runs import files, finish, fit, refusal, small, start
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.context import RequestContext
@@ -12,9 +16,13 @@ from tensorboard.plugins.hparams.backend_context import Context
 from tensorboard.plugins.hparams.list_session_groups import Handler
 
 from gaugelab import configs
-from gaugelab.cli import RunError
-from gaugelab.cli.parser import Parser
-from gaugelab.cli.plan import read_plan
+from gaugelab.cli import RunError, load_run
+from gaugelab.cli.main import main
+from gaugelab.cli.runs.identity import Identity
+from gaugelab.cli.runs.parser import Parser
+from gaugelab.cli.sweeps.checks import check_labels
+from gaugelab.cli.sweeps.index import read_runs, write_index
+from gaugelab.cli.sweeps.plan import Job, read_plan
 
 
 def rows(path):
@@ -66,8 +74,7 @@ def test_a_sweep_survives_a_failed_run_and_repeats_no_finished_one():
 @pytest.mark.parametrize("name", configs.descriptions(configs.SWEEPS))
 def test_shipped_sweeps_name_real_options(name):
     jobs = read_plan(name, [])
-    for job in {job.labels.get("variant"): job for job in jobs}.values():
-        assert Parser("fit", job.args).config["seed_everything"] == int(job.labels["seed"])
+    check_labels(list({job.labels.get("variant"): job for job in jobs}.values()))
 
 
 def test_the_grid_overlays_a_variant_which_overlays_the_options():
@@ -93,6 +100,11 @@ def test_the_grid_overlays_a_variant_which_overlays_the_options():
         ("seeds: [1]", "`config`"),
         ("config: clok", "Did you mean clock"),
         ("config: clock\noptions: [a]", "one value"),
+        ("config: clock\ngrid: {seed_everything: [1, 2]}", "under `seeds`"),
+        ("config: clock\nvariants: {a: {seed_everything: 1}}", "under `seeds`"),
+        ("config: clock\nseeds: [1]\nseeds: [2]", "on line 2 and on line 3"),
+        ("config: clock\nvariants:\n  a: &a {x: 1}\n  b: {<<: *a, y: 1, y: 2}", "'y' is on line 4"),
+        ("config: clock\noptions: {data.modulus: 5, data: {init_args: {modulus: 7}}}", "twice"),
         (f"config: clock\nseeds: {[*range(200)]}\ngrid: {{a: {[*range(200)]}}}", "40,000 runs"),
     ],
 )
@@ -100,3 +112,166 @@ def test_a_bad_sweep_file(text, cause):
     Path("sweep.yaml").write_text(text)
     with pytest.raises(RunError, match=cause):
         read_plan("sweep.yaml", [])
+
+
+def test_names_and_numbers_are_read_as_typed():
+    Path("sweep.yaml").write_text(
+        "config: clock\nseeds: [010]\nvariants: {on: {}, off: {}, no: {}}"
+    )
+    names = [job.name for job in read_plan("sweep.yaml", [])]
+    assert names == ["on,seed=10", "off,seed=10", "no,seed=10"]
+
+
+# Each option's path in a config file, and two or more values that differ from `clock`'s own.
+OPTIONS = {
+    "trainer.max_steps": [77, 78, 79],
+    "trainer.log_every_n_steps": [3, 4, 6],
+    "data.init_args.modulus": [5, 7, 11],
+    "data.init_args.split_seed": [1, 2, 3],
+    "model.init_args.transformer.depth": [2, 3, 4],
+    "model.init_args.transformer.norm": ["rms", "layer"],
+    "model.init_args.optimizer.init_args.lr": [0.02, 1e-5, 0.3],
+    "model.init_args.optimizer.init_args.weight_decay": [0.0, 0.25, 3.0],
+    "model.init_args.optimizer.class_path": ["gaugelab.optim.DDCMuon", "torch.optim.AdamW"],
+    "fisher.init_args.top_k": [1, 2, 4],
+    "fisher.init_args.probe_size": [8, 9, 10],
+}
+
+
+def dotted(path):
+    return path.replace(".init_args", "").replace(".class_path", "")
+
+
+def spelled(rng, values):
+    """Options under dotted keys, nested ones, or a mixture."""
+    depth, layer = rng.choice([1, 2, 9]), {}
+    for path, value in values.items():
+        parts = path.split(".")
+        cut = next((i for i in range(depth, len(parts)) if parts[i - 1] != "init_args"), len(parts))
+        inner = layer
+        *outer, last = [dotted(".".join(parts[:cut])), *parts[cut:]]
+        for key in outer:
+            inner = inner.setdefault(key, {})
+        inner[last] = value
+    return layer
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_run_of_a_random_sweep_has_the_settings_that_its_labels_say(seed):
+    rng = random.Random(seed)
+
+    def some(count):
+        return {path: rng.choice(OPTIONS[path]) for path in rng.sample(list(OPTIONS), count)}
+
+    common, variants = some(5), {"a": some(4), "b": some(4)}
+    grid = {dotted(path): OPTIONS[path][:2] for path in some(2)}
+    plan = {"config": "clock", "seeds": [4], "options": spelled(rng, common), "grid": grid}
+    plan["variants"] = {name: spelled(rng, values) for name, values in variants.items()}
+    Path("sweep.yaml").write_text(json.dumps(plan))
+    jobs, cli = read_plan("sweep.yaml", []), Parser("fit", ["-c", "clock"])
+    assert len(jobs) == 8
+    for job in jobs:
+        found = Identity(cli.resolve(job.args)).options
+        expected = Identity(cli.settings).options
+        expected |= {dotted(k): v for k, v in (common | variants[job.labels["variant"]]).items()}
+        for key, values in grid.items():
+            (expected[key],) = (
+                v
+                for v in values
+                if job.labels[key] in (str(v), f"{v:.1e}" if isinstance(v, float) else "")
+            )
+        assert {key: found[key] for key in map(dotted, OPTIONS)} == {
+            key: expected[key] for key in map(dotted, OPTIONS)
+        }
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        ("grid: {data.modulus: [5, 7]}", ["--data.modulus=7"], "data.modulus=5 is overlaid"),
+        ("grid: {data.modulus: [5]}", ["--data.init_args.modulus", "7"], "is overlaid"),
+        ("grid: {fisher.top_k: [1, 2]}", ["--fisher=null"], "is overlaid"),
+        ("grid: {model.optimizer.lr: [0.1, 1e-1, 0.2]}", [], "twice"),
+        ("grid: {model.optimizer: [DDCAdam, gaugelab.optim.DDCAdam]}", [], "the same run"),
+        ("variants: {a: {model.gauges: []}, b: {}}", ["--model.gauges=[]"], "the same run"),
+        ("seeds: [0, 1]", ["--seed_everything=0"], "under `seeds`"),
+        ("grid: {data.modlus: [5]}", [], "modlus"),
+        (
+            "grid: {model.optimizer.lr: [1, 2]}",
+            ["--trainer.callbacks+=LearningRateFinder"],
+            "would replace",
+        ),
+    ],
+)
+def test_labels_that_would_be_false_are_refused_before_anything_is_written(text, options, cause):
+    Path("sweep.yaml").write_text(f"config: clock\n{text}")
+    assert cause in refusal(["sweep", "sweep.yaml", "--out=out", *options])
+    assert not Path("out").exists()
+
+
+def test_a_refused_rerun_changes_no_file():
+    options = [*small("lm-quick", steps=3)[3:], "--fisher=null", "--drift=null"]
+    command = ["sweep", "sweep.yaml", "--out=out", *options]
+    Path("sweep.yaml").write_text("config: lm-quick\nseeds: [0]")
+    finish(start(*command))
+    before = files("out")
+    Path("sweep.yaml").write_text("config: lm-quick\nseeds: [0, 1]")
+    Path("other.txt").write_text(Path("text.txt").read_text().replace("is", "IS"))
+    assert "not the data" in refusal([*command, "--data.path=other.txt"])
+    assert "model.optimizer.lr was" in refusal([*command, "--model.optimizer.lr=1"])
+    assert files("out") == before
+
+
+@pytest.mark.parametrize("name", ["results.csv", "sweep.json"])
+def test_a_sweep_overwrites_no_file_of_the_users(name):
+    Path("out").mkdir()
+    Path("out", name).write_text('{"mine": 1}')
+    assert name in refusal(["sweep", "clock-seeds", "--out=out"])
+    assert files("out") == {Path("out", name): b'{"mine": 1}'}
+
+
+def test_labels_are_read_from_the_runs_and_unlike_runs_are_not_pooled():
+    def labels(*runs):
+        jobs = [
+            Job({"model.optimizer.lr": rate, "seed": str(n)}, [])
+            for n, (rate, _) in enumerate(runs)
+        ]
+        out = Path(f"out{len(list(Path().glob('out*')))}")
+        for seed, (job, (_, options)) in enumerate(zip(jobs, runs, strict=True)):
+            options = ["--model.optimizer.lr=0.02", f"--seed_everything={seed}", *options]
+            fit("lm-quick", *options, "--fisher=null", run_dir=out / job.name, steps=1)
+        write_index(out, jobs, [])
+        return [list(run.labels.values()) for run in read_runs(out)]
+
+    assert labels(("2e-2", []), ("0.5", [])) == [["2e-2", "0"], ["0.02", "1"]]
+    longer = labels(("0.02", []), ("0.02", ["--trainer.max_steps=2"]))
+    assert longer == [["0.02", "1", "0"], ["0.02", "2", "1"]]
+    Path("other.txt").write_text(Path("text.txt").read_text().replace("is", "IS"))
+    first, second = labels(("0.02", []), ("0.02", ["--data.path=other.txt"]))
+    assert len(first) == 3
+    assert first[1] != second[1]
+
+
+def test_seeds_that_draw_their_own_data_are_pooled(capsys):
+    jobs = [Job({"seed": seed}, []) for seed in "01"]
+    for job, seed in zip(jobs, "01", strict=True):
+        fit("ordinal", f"--seed_everything={seed}", "--fisher=null", run_dir=f"out/{job.name}")
+    write_index(Path("out"), jobs, [])
+    main(["report", "out"])
+    assert "all seeds: val/loss" in capsys.readouterr().out
+
+
+def test_a_signal_to_a_sweep_saves_and_stops_its_runs():
+    Path("sweep.yaml").write_text("config: synthetic-relu\nseeds: [0, 1]")
+    options = [*small("synthetic-relu", steps=10**6)[3:], "--fisher=null", "--jobs=1"]
+    process = start("sweep", "sweep.yaml", "--out=out", *options)
+    try:
+        while not Path("out/seed=0/snapshots/step-0000010.pt").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+    finally:
+        process.send_signal(signal.SIGTERM)
+    finish(process, code=143)
+    assert load_run("out/seed=0").step >= 10
+    assert "stopped  at step" in Path("out/logs/seed=0.log").read_text()
+    assert not Path("out/seed=1").exists()

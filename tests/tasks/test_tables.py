@@ -53,7 +53,9 @@ def stream(steps, step=0, rank=0, ranks=1):
     data = ModularTable(P, batch_size=10)  # 43 pairs
     strategy = SimpleNamespace(root_device=torch.device("cpu"), broadcast=lambda value: value)
     where = {"global_step": step, "global_rank": rank, "world_size": ranks}
-    data.trainer = SimpleNamespace(strategy=strategy, accumulate_grad_batches=1, **where)
+    data.trainer = SimpleNamespace(
+        strategy=strategy, accumulate_grad_batches=1, max_epochs=-1, **where
+    )
     return [tokens for tokens, _ in islice(data.train_dataloader(), steps)]
 
 

@@ -1,0 +1,49 @@
+"""Every use of a part of Lightning that its documentation does not promise.
+
+When an upgrade of Lightning breaks gaugelab, look here first.
+"""
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.utilities import rank_zero_only
+
+
+def is_first_process() -> bool:
+    """Whether this is rank zero, before there is a trainer to ask."""
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
+def forks_or_spawns(trainer: Trainer) -> bool:
+    """Whether `multiprocessing` would start the ranks, and not new runs of the command."""
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
+
+def batch_number(trainer: Trainer) -> int:
+    """The current training batch's number, from 0, over the whole run."""
+    return trainer.fit_loop.epoch_loop.total_batch_idx
+
+
+def validates_after_this_batch(trainer: Trainer) -> bool:
+    """Whether the interval brings a validation now. One that is timed cannot be foreseen."""
+    interval = trainer.val_check_batch if trainer.enable_validation else None
+    return bool(interval) and (batch_number(trainer) + 1) % interval == 0
+
+
+def limit_steps(trainer: Trainer, min_steps: int | None, max_steps: int) -> None:
+    """Change the limits of a trainer that has not yet made its optimizers."""
+    trainer.fit_loop.epoch_loop.min_steps = min_steps
+    trainer.fit_loop.epoch_loop.max_steps = max_steps
+
+
+def averaged_module(averaging: WeightAveraging) -> LightningModule:
+    assert averaging._average_model is not None
+    return averaging._average_model.module  # pyright: ignore[reportReturnType]
+
+
+def has_begun(averaging: WeightAveraging) -> bool:
+    return averaging._latest_update_step > 0
+
+
+def keep_trained_weights(averaging: WeightAveraging) -> None:
+    """Stop the callback from copying its average over the module when training ends."""
+    vars(averaging)["on_train_end"] = lambda trainer, module: None

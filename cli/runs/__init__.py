@@ -1,0 +1,1 @@
+"""One run: its options, its identity, its folder, and the commands that use them."""

@@ -1,0 +1,69 @@
+"""Start a sweep's runs on this machine, forked from one process that has done the imports."""
+
+import gc
+import multiprocessing
+import os
+import sys
+from collections.abc import Generator
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..console import shorten_warnings
+from ..mistakes import exit_on_mistakes
+from ..runs.command import run_command
+from .plan import Job
+
+
+def run_here(
+    jobs: list[Job], out: Path, slots: int | None, total: int
+) -> Generator[tuple[Job, bool]]:
+    """Each job as it ends, and whether it succeeded. The whole sweep has `total` runs."""
+    gpus = [str(index) for index in range(torch.cuda.device_count())]
+    if gpus and "CUDA_VISIBLE_DEVICES" in os.environ:
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    # Not by the number of runs left: the thread count changes a run's round-off.
+    threads = max(1, cores // (slots or min(total, len(gpus) or cores)))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gaugelab.cli.runs.command", "torch._dynamo"])
+
+    free, waiting = list(range(slots or len(gpus) or cores)), jobs[::-1]
+    running: dict[Any, tuple[BaseProcess, Job, int]] = {}
+    try:
+        while waiting or running:
+            while waiting and free:
+                job, slot = waiting.pop(), free.pop()
+                gpu = gpus[slot % len(gpus)] if gpus else None
+                process = context.Process(target=_work, args=(job, out, threads, gpu))
+                process.start()
+                running[process.sentinel] = process, job, slot
+            for sentinel in wait(running):
+                process, job, slot = running.pop(sentinel)
+                process.join()
+                free.append(slot)
+                yield job, process.exitcode == 0
+    finally:
+        for process, _, _ in running.values():  # each saves before it exits
+            process.terminate()
+        for process, _, _ in running.values():
+            process.join()
+
+
+def _work(job: Job, out: Path, threads: int, gpu: str | None) -> None:
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    torch.set_num_threads(threads)
+    with job.log(out).open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    sys.argv[1:] = ["fit", *job.options(out)]  # Lightning starts any other ranks from this
+    shorten_warnings()
+    gc.freeze()  # the libraries' objects live as long as the run
+    with exit_on_mistakes():
+        run_command("fit", job.options(out))
