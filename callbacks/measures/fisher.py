@@ -14,7 +14,7 @@ from ...optim.isolation import isolated, unwrap
 from ..errors import MeasurementError
 from .krylov import project_off_
 from .lanczos import lanczos, quadrature
-from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, check_memory, output_of
+from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, check_memory, leaf_of, output_of
 
 MAX_TOP_K = 500
 WORKING_COPIES = 10  # of the weights, beside the Lanczos basis: the training state and the products
@@ -134,7 +134,7 @@ def _fisher(
     room = check_memory(model, (vectors + WORKING_COPIES) * size, what) // size - WORKING_COPIES
     with isolated(model):
         canonical = canonical_weights(gauges)
-        weights = {p: canonical.get(p, p).detach().requires_grad_() for p in trainable}
+        weights = {p: leaf_of(canonical.get(p, p)) for p in trainable}
         yield _Fisher(model, weights, ProbeBatch(model, *probe), likelihood, room)  # pyright: ignore[reportArgumentType]
 
 
@@ -178,6 +178,11 @@ class _Jacobian:
         self, model: nn.Module, weights: dict[Tensor, Tensor], chunk: Chunk, likelihood: Likelihood
     ) -> None:
         self._output, self._weights = output_of(model, weights, chunk.inputs), [*weights.values()]
+        if not self._output.requires_grad:
+            raise MeasurementError(
+                "No gradient reaches a trainable parameter from the model's output. "
+                "Does its `forward` run under `torch.no_grad`?"
+            )
         self.curvature = OutputCurvature(self._output, chunk, likelihood)
 
     def times(self, vector: Tensor) -> Tensor:
@@ -192,7 +197,7 @@ class _Jacobian:
         grads = torch.autograd.grad(
             self._output, self._weights, cotangent, retain_graph=True, materialize_grads=True
         )
-        return torch.cat([grad.flatten() for grad in grads])
+        return torch.cat([grad.to_dense().flatten() for grad in grads])
 
     @cached_property
     def _transposed(self) -> tuple[Tensor, dict[int, Tensor]]:

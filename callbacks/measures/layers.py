@@ -100,8 +100,10 @@ def _linear_layers(model: nn.Module) -> tuple[dict[str, "_Moments"], dict[str, s
     """The layers to measure, and why each other module with a matrix is not among them."""
     layers, left_out = {}, {}
     device = next(model.parameters()).device
+    # torch's attention uses the weight of its `out_proj`, and never calls that layer.
+    bypassed = {m.out_proj for m in model.modules() if type(m) is nn.MultiheadAttention}
     for name, module in model.named_modules():
-        sizes = _sizes(module)
+        sizes = None if module in bypassed else _sizes(module)
         if sizes is not None and max(sizes) <= MAX_WIDTH:
             layers[name] = _Moments(module, *sizes, device)
         elif sizes is not None:
@@ -109,7 +111,7 @@ def _linear_layers(model: nn.Module) -> tuple[dict[str, "_Moments"], dict[str, s
         elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
             owner = f".{name}".partition(".parametrizations.")[0][1:]
             if owner not in layers:
-                left_out.setdefault(owner, "not a linear layer")
+                left_out.setdefault(owner, "not used as a linear layer")
     return layers, left_out
 
 

@@ -97,9 +97,7 @@ def check_memory(model: nn.Module, needed: int, what: str) -> int:
 
 def _try_one(model: nn.Module, inputs: Any) -> tuple[torch.Size, int]:
     """The shape of one sample's output, and about how many bytes a Fisher product takes for it."""
-    weights: dict[Tensor, Tensor] = {
-        p: p.detach().requires_grad_(p.requires_grad) for p in model.parameters()
-    }
+    weights: dict[Tensor, Tensor] = {p: leaf_of(p) for p in model.parameters() if p.requires_grad}
     saved: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -108,10 +106,15 @@ def _try_one(model: nn.Module, inputs: Any) -> tuple[torch.Size, int]:
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         output = output_of(model, weights, inputs)
-    for weight in weights:
+    for weight in model.parameters():
         saved.pop(weight.untyped_storage().data_ptr(), None)
     # The graph, its transpose and a pass through them; and a few float64 copies of the output.
     return output.shape[1:], 3 * sum(saved.values()) + 48 * output.numel()
+
+
+def leaf_of(weight: Tensor) -> Tensor:
+    """`weight`'s values as a leaf to differentiate by, even if it is an inference tensor."""
+    return (weight.detach().clone() if weight.is_inference() else weight.detach()).requires_grad_()
 
 
 def output_of(model: nn.Module, stand_ins: Mapping[Tensor, Tensor], inputs: Any) -> Tensor:

@@ -68,6 +68,8 @@ def call(model: nn.Module, stand_ins: Mapping[Tensor, Tensor], inputs: Any) -> A
     parameters: dict[Tensor, Tensor] = {
         p: stand_ins[p] if p in stand_ins else p.detach() for p in model.parameters()
     }
+    # Autograd cannot save what was made in inference mode.
+    parameters |= {p: value.clone() for p, value in parameters.items() if value.is_inference()}
 
     @cache  # what is tied stays tied
     def substitute(tensor: Tensor) -> Tensor:

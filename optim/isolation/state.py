@@ -171,7 +171,9 @@ def _refill(container: Any, contents: list[Any]) -> None:
 
 
 def _restore_values(tensor: Tensor, storage: Tensor, values: Tensor) -> None:
-    if not torch.equal(storage, values):
+    if not torch.equal(storage, values) and not torch.allclose(
+        storage, values, 0, 0, equal_nan=True
+    ):
         with torch.inference_mode(storage.is_inference()):
             storage.copy_(values)
     if tensor.data_ptr() != storage.data_ptr():

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from gaugelab.callbacks import (
     FisherSpectrum,
     GaugeDrift,
+    MeasurementError,
     ScheduledCallback,
     fisher_density,
     fisher_spectrum,
@@ -267,6 +268,35 @@ def test_weights_that_eval_mode_merges_are_put_back():
     assert everything(model) == before
 
 
+def test_a_model_made_in_inference_mode_with_unusual_buffers():
+    with torch.inference_mode():
+        model = Around()
+    model.register_buffer("unset", torch.tensor(torch.nan).expand(3))
+    model.register_buffer("adjacency", torch.eye(3).to_sparse())
+    assert measurements(model, X) == measurements(Around(), X)
+
+
+def test_an_embedding_with_sparse_gradients():
+    model, tokens = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3)), Y[:, None]
+    expected = dense_eigenvalues(model, tokens)[:2]
+    model[0].sparse = True
+    found = fisher_spectrum(model, tokens, top_k=2).eigenvalues
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+
+
+def test_what_runs_without_gradients_counts_as_frozen():
+    model, frozen = (
+        Around(torch.no_grad()(lambda block, x: block(x))),
+        Around(lambda b, x: b(x.detach())),
+    )
+    frozen.block.requires_grad_(False)
+    found, expected = (fisher_spectrum(m, X, top_k=2, tolerance=1e-5) for m in (model, frozen))
+    torch.testing.assert_close(found.eigenvalues, expected.eigenvalues, rtol=1e-4, atol=0)
+    model.forward = torch.no_grad()(model.forward)
+    with pytest.raises(MeasurementError, match="no_grad"):
+        fisher_spectrum(model, X)
+
+
 # Sharing and computed weights
 
 
@@ -338,6 +368,7 @@ def test_a_cached_parametrization_is_neither_used_nor_filled():
 
 
 def test_a_scripted_submodule():
+    """Its `_parameters` and `_buffers` are views of C++ state, and not dicts."""
     model = Around()
     expected = fisher_spectrum(model, X, top_k=2).eigenvalues
     model.head = torch.jit.script(model.head)
@@ -557,3 +588,12 @@ def test_odd_layers_are_left_out_and_the_others_measured():
         found = layer_spectra(Odd(), X)
     assert list(found) == ["keyword"]
     assert sorted(found.left_out) == ["frozen", "overflowing", "pair", "unused", "wide"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchs_own_attention_is_left_out_without_a_warning():
+    found = layer_spectra(nn.TransformerEncoderLayer(2, 1, 4, batch_first=True), X.view(12, 3, 2))
+    assert (list(found), list(found.left_out)) == (
+        ["linear1", "linear2"],
+        ["self_attn", "self_attn.out_proj"],
+    )

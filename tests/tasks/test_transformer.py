@@ -98,7 +98,9 @@ def tensors_seen(model, register):
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize("kind", HOOKS)
 def test_every_hook_sees_the_plain_computation(kind):
-    """The network reads torch's private `_forward_hooks`, `_global_forward_hooks` and the like."""
+    """The network walks torch's private `_modules`, and reads `_forward_hooks`, `_backward_hooks`,
+    `_forward_pre_hooks`, `_backward_pre_hooks` and the `_global` form of each.
+    """
     tuned, plain = small(), small(tuned=False)
     plain.load_state_dict(tuned.state_dict())
     for name in (name for name, _ in tuned.named_modules() if name not in ("", "blocks")):
