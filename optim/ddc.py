@@ -165,6 +165,7 @@ class DDC(Optimizer):
     def _forget_layout(self) -> None:
         self._layout: list[tuple[Stack, Memory]] = []
         self._layout_for: list[object] | None = None
+        self._suspects: dict[int, bool] = {}
 
     def _current_layout(self, groups: dict[Tensor, Settings]) -> list[tuple[Stack, Memory]]:
         """The stacks that have gradients, laid out anew only when that set changes."""
@@ -195,7 +196,12 @@ class DDC(Optimizer):
         counts = [self.state[parameter].get("step", 0) for parameter in firsts]
         step = Step(stack, memory, [groups[p] for p in firsts], counts, self.options)
         for action, residuals in step.residuals.items():
-            if not self._warned and (residual := float(residuals.max())) > self.tolerance:
+            state, residual = memory[action], float(residuals.max())
+            # One reading can be round-off, as where a symmetric start cancels the first gradient.
+            suspect = self._suspects.pop(id(state), False)
+            if residual > self.tolerance:
+                self._suspects[id(state)] = True
+            if not self._warned and suspect and residual > self.tolerance:
                 self._warned = True
                 warnings.warn(
                     f"At step {max(counts)} the loss is not constant along a {action.kind} gauge "

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,24 @@ def test_the_manuals_first_commands_on_a_smaller_table(capsys):
     assert all(text in out for text in ("DDCMuon(lr=0.01", "val/loss", "logit_shift", "ready"))
 
 
+def test_the_manuals_config_and_its_commands_with_lightnings_callbacks():
+    Path("mine.yaml").write_text(blocks("docs/runs.md", "yaml")[0])
+    shrunk = [*small("clock", steps=3)[3:], "--fisher=null", "--spectrum=null"]
+    main(["fit", "-c", "mine.yaml", *shrunk])
+    for line in blocks("docs/lightning.md", "bash")[0].splitlines():
+        main(shlex.split(line)[1:] + shrunk)
+    assert [load_run(path).step for path in Path().glob("runs/*/*")] == [3] * 4
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
+    inits = [
+        path for top in listed["package-dir"].values() for path in (ROOT / top).rglob("__init__.py")
+    ]
+    found = {".".join(("gaugelab", *path.parent.relative_to(ROOT).parts)) for path in inits}
+    assert found == {*listed["packages"]}
+
+
 def test_gauges_by_hand():
     assert [
         gauge.kind for gauge in examples("docs/gauges.md")["Stating gauges by hand"]["gauges"]
@@ -104,7 +123,9 @@ def test_gauges_by_hand():
     ]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
+@pytest.mark.parametrize(
+    "page", ["README.md", "CHANGELOG.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text("utf-8"))
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []

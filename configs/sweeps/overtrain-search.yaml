@@ -5,7 +5,6 @@ options: {drift: null, fisher: null, trainer.val_check_interval: 500}
 variants:
   adamw: {model.gauges: []}
   ddc-fold: {}
-  ddc-log-norm: {model.optimizer.scale_step: log_norm}
 grid:
-  model.optimizer.lr: [3.0e-3, 1.0e-2, 3.0e-2]
-  model.optimizer.weight_decay: [0.1, 1.0, 3.0, 10.0]
+  model.optimizer.lr: [1.25e-3, 2.5e-3, 5.0e-3, 1.0e-2, 2.0e-2, 4.0e-2]
+  model.optimizer.weight_decay: [2.0, 3.0, 5.0, 7.0, 10.0]

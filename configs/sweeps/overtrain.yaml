@@ -6,8 +6,6 @@ variants:
   adamw: {model.gauges: []}
   ddc-fold: {}
   ddc-log-norm: {model.optimizer.scale_step: log_norm}
-  adamw-best: {model.gauges: [], model.optimizer.weight_decay: 10.0}
-  ddc-fold-best: {model.optimizer.weight_decay: 3.0}
-  ddc-log-norm-best: {model.optimizer.scale_step: log_norm, model.optimizer.weight_decay: 1.0}
-  adamw-decay-3: {model.gauges: [], model.optimizer.weight_decay: 3.0}
-  rotations-only-decay-3: {model.gauges: [rotation, rope_rotation], model.optimizer.weight_decay: 3.0}
+  adamw-decay-5: {model.gauges: [], model.optimizer.weight_decay: 5.0}
+  ddc-fold-decay-3: {model.optimizer.weight_decay: 3.0}
+  ddc-log-norm-decay-1: {model.optimizer.scale_step: log_norm, model.optimizer.weight_decay: 1.0}
