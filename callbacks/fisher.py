@@ -17,7 +17,7 @@ from ..optim import Gauge
 from . import figures
 from .errors import MeasurementError
 from .measures.fisher import check_settings, fisher_density, fisher_spectrum
-from .measures.layers import describe_left_out, layer_spectra
+from .measures.layers import NOT_LINEAR, describe_left_out, layer_spectra
 from .measures.order import LayerHistory
 from .measures.targets import counted_outside_forward, labels_of
 from .protocols import Probed, data_of, inputs_of, likelihood_of, symmetries_of, targets_of
@@ -148,8 +148,10 @@ class FisherSpectrum(ScheduledCallback):
         self, trainer: Trainer, module: LightningModule, probe: dict[str, Any]
     ) -> dict[str, float]:
         spectra = layer_spectra(module, samples=self.trace_samples, gauges=self._gauges, **probe)
-        if not self._profiles and spectra.left_out:
-            rank_zero_info(describe_left_out(spectra.left_out))
+        # That embeddings and convolutions are left out is no news.
+        unexpected = {name: why for name, why in spectra.left_out.items() if why != NOT_LINEAR}
+        if unexpected and not self._profiles:
+            rank_zero_info(describe_left_out(unexpected))
         spectra = {name.removeprefix("network."): layer for name, layer in spectra.items()}
         self._profiles = {name: self._history.add(name, layer) for name, layer in spectra.items()}
         values = {

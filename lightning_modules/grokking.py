@@ -1,12 +1,11 @@
 """A transformer that learns a table."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from ..optim import Gauge, Gauges
-from ..optim.gauges import RopeRotation, Rotation
+from ..optim.gauges import Rotation
 from .sequence import SequenceClassifier
 
 GROKKED = 0.99
@@ -33,11 +32,11 @@ class ForcedRotation(Grokking):
 
     @cached_property
     def symmetries(self) -> Gauges:
-        return Gauges(map(_whole_head, super().symmetries), self.network)
+        found = super().symmetries
+        tori = {*found.only("rope_rotation")}
+        return Gauges((_whole_head(g) if g in tori else g for g in found), self.network)
 
 
-def _whole_head(gauge: Gauge) -> Gauge:
-    if not isinstance(torus := gauge.action, RopeRotation):
-        return gauge
-    cells = (tuple(range(torus.head_dim)),)
-    return replace(gauge, action=Rotation(torus.members, torus.heads, torus.head_dim, cells))
+def _whole_head(torus: Gauge) -> Gauge:
+    head_dim = cast(Rotation, torus.action).head_dim
+    return Rotation.of(torus.blocks, head_dim, [range(head_dim)])

@@ -1,13 +1,14 @@
 """Gauges, their discovery, and the optimizers that respect them. Needs torch alone."""
 
 from .adam import DDCAdam
+from .canonical import canonical_weights
 from .ddc import DDC
 from .discovery import find_gauges, verify_gauges
 from .errors import GaugeError, GaugeWarning
-from .frame import canonical_weights
 from .gauges import KINDS, Gauge, Gauges, Kind
 from .groups import param_groups
 from .muon import DDCMuon
+from .rule import Rule
 from .schedules import WarmupDecay
 from .shampoo import DDCShampoo
 
@@ -22,6 +23,7 @@ __all__ = [
     "GaugeWarning",
     "Gauges",
     "Kind",
+    "Rule",
     "WarmupDecay",
     "canonical_weights",
     "find_gauges",

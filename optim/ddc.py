@@ -1,38 +1,37 @@
 """The optimizer that joins gauges to a base rule."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
-from typing import Any, get_args
+from operator import is_
+from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
-from .errors import GaugeError, GaugeWarning
+from .errors import GaugeError
 from .gauges import Gauge
-from .layout import Stack, check_compatible, stacks
-from .memory import Memory, history
-from .moments import Construction, Coordinates, Settings, State, adam_
-from .step import Options, ScaleStep, Step, Vertical
+from .layout import check_compatible
+from .migration import adopt
+from .plan import Construction, Group, Options, Plan, ScaleStep, Vertical
+from .rule import Rule, Settings
 
 
 class DDC(Optimizer):
     """A base rule, run at the canonical point of the weights' orbit and kept from moving along it.
 
-    A subclass supplies the rule by overriding `descend_`.
+    A subclass sets `rule`, or overrides `rule_for` to give each parameter group its own.
 
     Args:
         params: Parameters or parameter groups.
         gauges: The symmetries to respect, usually from `find_gauges`; `[]` gives the plain base
-            optimizer. They can also be assigned to `optimizer.gauges` before the first step.
+            optimizer. They can also be assigned to `optimizer.gauges`, at any time.
         defaults: The base rule's settings.
         rotation: How Adam's second moment is made to commute with the rotations of a head.
         scale_step: `fold` steps the folded, balanced weights; `log_norm` is the paper's step.
         vertical: `frozen` holds the modes. `sgd` and `adam` descend along the orbits too, for a
             loss that breaks a gauge.
-        refresh_every: Steps between eigendecompositions, the only steps that wait for the device.
+        refresh_every: Steps between refreshes of the frame, which alone wait for the device.
         max_grad_norm: Clip the gradient to this norm, measured in the frame. Clipping the raw
             gradient would depend on the point of the orbit.
         tolerance: Warn when a frozen gauge's gradient cancels no better than this. The default is
@@ -40,6 +39,8 @@ class DDC(Optimizer):
         share_work: Under DDP, have the ranks divide Muon's and Shampoo's matrix functions among
             them. Every rank of the default process group must then step the same model.
     """
+
+    rule: ClassVar[Rule]
 
     def __init__(
         self,
@@ -65,30 +66,16 @@ class DDC(Optimizer):
         self.max_grad_norm = max_grad_norm
         self.tolerance = tolerance
         self.share_work = share_work
+        if hasattr(self, "descend_"):
+            raise GaugeError(
+                f"{type(self).__name__} overrides descend_, which a `Rule` has replaced."
+            )
         self._warned = False
         super().__init__(params, defaults)
         self.gauges = gauges
 
-    def descend_(
-        self,
-        target: Tensor,
-        grad: Tensor,
-        state: State,
-        settings: Settings,
-        step: int,
-        heads: Sequence[Coordinates],
-    ) -> Tensor:
-        """The base rule: take its step, without decay, off `target`, and return that.
-
-        Args:
-            target: The weights, or zeros where the step has yet to be projected.
-            grad: Gradients of `n` like tensors in the frame, [n, ...]. To be left as they are.
-            state: The rule's own [n, ...] tensors, to be updated in place.
-            settings: The parameter group.
-            step: The number of this step, from 1.
-            heads: Coordinates for a rule that does not commute with rotations by itself.
-        """
-        return adam_(target, grad, state, settings, step, heads)
+    def rule_for(self, group: Group) -> Rule:
+        return self.rule
 
     @property
     def gauges(self) -> Sequence[Gauge] | None:
@@ -109,14 +96,14 @@ class DDC(Optimizer):
                     )
             check_compatible(gauges)
         self._gauges = gauges
-        self._forget_layout()
+        self._forget_plan()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         for name in ("lr", "eps", "weight_decay"):
-            check_range(name, group[name], 0)
-        for beta in group["betas"]:
+            check_range(name, group.get(name, 0), 0)
+        for beta in group.get("betas", ()):
             check_range("betas", beta, 0, 1)
         _refuse_unsupported(group["params"])
 
@@ -125,34 +112,30 @@ class DDC(Optimizer):
         """Take one step, after running `closure` if there is one. Returns the closure's loss."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        with torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
-            self._step()
+        plan, device_type, max_grad_norm = self._prepare_eagerly(self)
+        with torch.autocast(device_type, enabled=False):
+            plan.step(max_grad_norm)
         return loss
 
-    def _step(self) -> None:
-        groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
-        layout = self._current_layout(groups)
-        for parameter in groups:
-            if parameter.grad is not None:
-                self.state[parameter]["step"] = self.state[parameter].get("step", 0) + 1
-
-        steps = (self._begin(stack, memory, groups) for stack, memory in layout)
-        if self.max_grad_norm is not None and layout:
-            steps = list(steps)
-            norm = torch.nn.utils.get_total_norm([grad for step in steps for grad in step.grads])
-            factor = (self.max_grad_norm / (norm + 1e-6)).clamp_max(1)
-            for step in steps:
-                step.clip_(factor)
-        for step in steps:
-            step.finish(self.descend_)
-
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Restore a state, keeping its dtypes: torch would cast it all to the parameters' dtype."""
-        super().load_state_dict({**state_dict, "state": {}})
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+        """Restore a state of this optimizer under any gauges, or one of `torch.optim.AdamW`.
+
+        It keeps the state's precision, which torch would lower to that of the parameters.
+        """
+        groups = state_dict["param_groups"]
+        if len(groups) == len(self.param_groups):  # else torch refuses it below
+            groups = [own | saved for own, saved in zip(self.param_groups, groups, strict=True)]
+        entries = {
+            index: adopt(state_dict["state"][index], group, self.rule_for(group))
+            for group in groups
+            for index in group["params"]
+            if index in state_dict["state"]
+        }
+        super().load_state_dict({**state_dict, "param_groups": groups, "state": {}})
+        for group, saved in zip(self.param_groups, groups, strict=True):
             for parameter, index in zip(group["params"], saved["params"], strict=True):
-                if index in state_dict["state"]:
-                    self.state[parameter] = deepcopy(state_dict["state"][index])
+                if index in entries:
+                    self.state[parameter] = entries[index]
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("options", "max_grad_norm", "tolerance", "share_work", "_warned", "_gauges")
@@ -160,58 +143,46 @@ class DDC(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._forget_layout()
+        self._forget_plan()
 
-    def _forget_layout(self) -> None:
-        self._layout: list[tuple[Stack, Memory]] = []
-        self._layout_for: list[object] | None = None
-        self._suspects: dict[int, bool] = {}
+    def _forget_plan(self) -> None:
+        self._plan: Plan | None = None
+        self._assumed: list[object] = []
+        self._entries: list[object] = []
+        # Under `torch.compile` only the step is traced. As a decorator this would slow the import.
+        self._prepare_eagerly = torch.compiler.disable(DDC._prepare)
 
-    def _current_layout(self, groups: dict[Tensor, Settings]) -> list[tuple[Stack, Memory]]:
-        """The stacks that have gradients, laid out anew only when that set changes."""
+    def _prepare(self) -> tuple[Plan, str, float | None]:
+        """Set up if anything has changed, count the step, and refresh if that is due."""
         if self._gauges is None:
             raise GaugeError(
                 f"{type(self).__name__} was never given gauges. Pass find_gauges(model, "
                 "example_input), or [] for the plain base optimizer."
             )
-        status: list[object] = [
-            (p.grad is None, p.requires_grad, p.device, p.dtype) for p in groups
-        ]
-        if status != self._layout_for:
-            _refuse_unsupported(groups)
-            free = [g for g in self._gauges if all(b.parameter.requires_grad for b in g.blocks)]
-            found = stacks(
-                groups, free, lambda p: (id(groups[p]), p.grad is None, history(self.state, p))
-            )
-            self._layout = [
-                (stack, Memory(stack, self.state))
-                for stack in found
-                if any(slot[0].parameter.grad is not None for slot in stack.slots)
-            ]
-            self._layout_for = status
-        return self._layout
-
-    def _begin(self, stack: Stack, memory: Memory, groups: dict[Tensor, Settings]) -> Step:
-        firsts = [slot[0].parameter for slot in stack.slots]
-        counts = [self.state[parameter].get("step", 0) for parameter in firsts]
-        step = Step(stack, memory, [groups[p] for p in firsts], counts, self.options)
-        for action, residuals in step.residuals.items():
-            state, residual = memory[action], float(residuals.max())
-            # One reading can be round-off, as where a symmetric start cancels the first gradient.
-            suspect = self._suspects.pop(id(state), False)
-            if residual > self.tolerance:
-                self._suspects[id(state)] = True
-            if not self._warned and suspect and residual > self.tolerance:
-                self._warned = True
-                warnings.warn(
-                    f"At step {max(counts)} the loss is not constant along a {action.kind} gauge "
-                    f"(residual {residual:.2g}), which vertical='frozen' holds still. If the loss "
-                    "has a penalty such as L1 or a z-loss, use vertical='adam' or leave that gauge "
-                    "out. Otherwise the gradient has sunk into round-off.",
-                    GaugeWarning,
-                    stacklevel=2,
+        groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
+        assumed: list[object] = [self.options, self.share_work, *map(id, self.param_groups)]
+        assumed += [(id(p), p.grad is None, p.requires_grad, p.device, p.dtype) for p in groups]
+        entries = self._listed_entries()
+        untouched = len(entries) == len(self._entries) and all(map(is_, entries, self._entries))
+        device_type = next(iter(groups)).device.type
+        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+            if self._plan is None or assumed != self._assumed or not untouched:
+                del entries  # the old tensors are freed as their stacks are rebuilt
+                self._forget_plan()
+                _refuse_unsupported(groups)
+                self._plan = Plan(
+                    groups, self._gauges, self.rule_for, self.state, self.options, self.share_work
                 )
-        return step
+            for parameter in groups:
+                if parameter.grad is not None:
+                    self.state[parameter]["step"] += 1
+            self._assumed, self._entries = assumed, self._listed_entries()
+            tolerance = math.inf if self._warned else self.tolerance
+            self._warned |= self._plan.refresh(self.max_grad_norm, tolerance)
+        return self._plan, device_type, self.max_grad_norm
+
+    def _listed_entries(self) -> list[object]:
+        return [value for entries in self.state.values() for value in entries.values()]
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -15,6 +15,7 @@ def param_groups(model: nn.Module, *, decay_vectors: bool = False) -> list[dict[
     - `embedding`: embeddings, learned tokens, a convolution that reads pixels, and the head.
     - `vector`: gains, biases and scalars. They get no weight decay unless `decay_vectors`.
 
+    Hidden weights stored as [experts, out, in] get a group of their own, marked `experts`.
     Frozen parameters and empty groups are left out.
     """
     outer = _outer_weights(model)
@@ -26,12 +27,22 @@ def param_groups(model: nn.Module, *, decay_vectors: bool = False) -> list[dict[
             sorted_["vector"].append(parameter)
         else:
             sorted_["embedding" if parameter in outer else "hidden"].append(parameter)
-    return [
-        {"params": parameters, "role": role}
+    stacked = expert_weights(model)
+    groups = [
+        {"params": [p for p in parameters if role != "hidden" or p not in stacked], "role": role}
         | ({"weight_decay": 0.0} if role == "vector" and not decay_vectors else {})
         for role, parameters in sorted_.items()
-        if parameters
     ]
+    experts = [parameter for parameter in sorted_["hidden"] if parameter in stacked]
+    groups.append({"params": experts, "role": "hidden", "experts": True})
+    return [group for group in groups if group["params"]]
+
+
+def expert_weights(model: nn.Module) -> set[Tensor]:
+    """The parameters that hold several matrices: those with three axes, outside a convolution."""
+    kernels = (nn.Conv1d, nn.ConvTranspose1d)
+    in_kernels = {p for m in model.modules() if isinstance(m, kernels) for p in m.parameters()}
+    return {p for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1} - in_kernels
 
 
 def _outer_weights(model: nn.Module) -> set[Tensor]:

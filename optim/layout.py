@@ -5,89 +5,74 @@ attention layer with its norm is one. Components of one shape form a *stack*, co
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
-from itertools import combinations, pairwise
+from itertools import combinations, groupby, pairwise
 
-import torch
 from torch import Tensor
 
 from .errors import GaugeError
-from .gauges import Action, Block, Cut, Gauge, Rescale, Rotation
+from .gauges import Action, Block, Cut, Gauge
+from .stack import Stack
 
 # Numbers in a stack. A CPU is fastest while a stack fits its cache; a GPU wants few launches.
-CPU_STACK_SIZE = 2**22
+CPU_STACK_SIZE = 2**20
 GPU_STACK_SIZE = 2**26
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Components of one shape: `slots[s][i]` is piece `s` of component `i`."""
-
-    slots: list[tuple[Block, ...]]
-    actions: tuple[Action, ...]
-
-    @cached_property
-    def _borrowed(self) -> list[bool]:
-        """The slots that need no working copy: one whole parameter, which no frame moves."""
-        moved = {m.slot for a in self.actions if not isinstance(a, Rotation) for m in a.members}
-        return [
-            len(slot) == 1 and index not in moved and slot[0].is_plain
-            for index, slot in enumerate(self.slots)
-        ]
-
-    def weights(self) -> list[Tensor]:
-        """The weights, one [n, ...] tensor a slot. Whatever a frame moves is a copy."""
-        return [
-            slot[0].parameter.detach()[None]
-            if borrowed
-            else slot[0].read([piece.parameter for piece in slot])
-            for slot, borrowed in zip(self.slots, self._borrowed, strict=True)
-        ]
-
-    def grads(self) -> list[Tensor]:
-        """The gradients likewise, with zeros for missing ones."""
-        return [
-            _grad(slot[0].parameter)[None]
-            if borrowed
-            else slot[0].stack([_grad(piece.parameter) for piece in slot])
-            for slot, borrowed in zip(self.slots, self._borrowed, strict=True)
-        ]
-
-    def write_(self, weights: Sequence[Tensor]) -> None:
-        for slot, borrowed, stacked in zip(self.slots, self._borrowed, weights, strict=True):
-            if not borrowed:
-                slot[0].write_([piece.parameter for piece in slot], stacked)
 
 
 def stacks(
     parameters: Iterable[Tensor],
     gauges: Sequence[Gauge],
-    key: Callable[[Tensor], Hashable] = id,
+    key: Callable[[Block], Hashable] = id,
+    listed: Callable[[Block], bool] = lambda _: False,
 ) -> list[Stack]:
-    """Lay `parameters` out in stacks. Only equal `key`s share a slot; by default none do."""
+    """Lay `parameters` out in stacks.
+
+    Args:
+        parameters: They must include all that the gauges move.
+        gauges: What ties them together.
+        key: Only pieces with equal keys share a slot; by default none do.
+        listed: Whether a parameter that no gauge moves should have a slot to itself, and so be
+            stepped in its own memory, in a stack that merely lists many such.
+    """
     blocks: dict[Tensor, list[Block]] = {parameter: [] for parameter in parameters}
     for gauge in gauges:
         for block in gauge.blocks:
             blocks[block.parameter].append(block)
     pieces = {parameter: _pieces(parameter, found) for parameter, found in blocks.items()}
 
-    alike: dict[Hashable, list[list[Block]]] = defaultdict(list)
-    for members, actions in _components(pieces, _inputs_first(gauges)):
-        alike[actions, tuple((_form(p), key(p.parameter)) for p in members)].append(members)
+    alike: dict[Hashable, list[tuple[list[Block], tuple[Action, ...]]]] = defaultdict(list)
+    lists: dict[Hashable, list[Block]] = defaultdict(list)
+    for members, actions in _components(pieces, _in_order(gauges)):
+        if not actions and members[0].is_plain and listed(members[0]):
+            lists[members[0].parameter.device, members[0].parameter.grad is None] += members
+        else:
+            forms = [action.form for action in actions] + [(_form(p), key(p)) for p in members]
+            alike[tuple(forms)].append((members, actions))
 
     result = []
-    for (actions, _), components in alike.items():  # pyright: ignore[reportGeneralTypeIssues]
-        first = components[0]
-        limit = CPU_STACK_SIZE if first[0].parameter.is_cpu else GPU_STACK_SIZE
-        count = max(1, limit // max(1, sum(piece.size for piece in first)))
-        for start in range(0, len(components), count):
-            result.append(
-                Stack(list(zip(*components[start : start + count], strict=True)), actions)
-            )
+    for components in alike.values():
+        first, size = components[0][0][0], sum(piece.size for piece in components[0][0])
+        for part in _parts([size] * len(components), first):
+            slots = zip(*(members for members, _ in components[part]), strict=True)
+            result.append(Stack(list(slots), components[part][0][1]))
+    for members in lists.values():
+        for part in _parts([piece.size for piece in members], members[0]):
+            result.append(Stack([(piece,) for piece in members[part]], ()))
     return result
+
+
+def _parts(sizes: Sequence[int], piece: Block) -> Iterator[slice]:
+    """Consecutive runs that each fit a stack on the piece's device, or have one item."""
+    limit = CPU_STACK_SIZE if piece.parameter.is_cpu else GPU_STACK_SIZE
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > limit:
+            yield slice(start, index)
+            start, total = index, 0
+        total += size
+    yield slice(start, None)
 
 
 def check_compatible(gauges: Sequence[Gauge]) -> None:
@@ -102,41 +87,42 @@ def check_compatible(gauges: Sequence[Gauge]) -> None:
                 raise GaugeError(f"{a} and {b} move the same channels; keep one of them.")
 
 
-def _grad(parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-
-
 def _form(piece: Block) -> Hashable:
     tensor = piece.parameter
-    return tensor.shape, tensor.dtype, tensor.device, piece.axis, piece.cut, piece.offset
+    return tensor.shape, tensor.dtype, tensor.device, piece.axis, piece.span, piece.offset
 
 
 def _pieces(parameter: Tensor, blocks: list[Block]) -> list[Block]:
     """`parameter`, divided at every edge of its blocks."""
-    cuts = [(block.axis, block.cut) for block in blocks if block.cut]
-    if not cuts:
-        return [Block(parameter, offset=max((block.offset for block in blocks), default=0.0))]
-    axis, groups = cuts[0][0], cuts[0][1].groups
-    edges = {0, parameter.shape[axis] // groups, *(edge for _, cut in cuts for edge in cut[:2])}
-    return [Block(parameter, axis, Cut(*span, groups)) for span in pairwise(sorted(edges))]
+    experts = next((block.experts for block in blocks), None)
+    if not (cut := [(block, block.cut) for block in blocks if block.cut]):
+        offset = max((block.offset for block in blocks), default=0.0)
+        return [Block(parameter, offset=offset, experts=experts)]
+    first, groups = cut[0][0], cut[0][1].groups
+    edges = sorted({0, first.length // groups, *(edge for _, span in cut for edge in span[:2])})
+    return [replace(first, cut=Cut(*span, groups)) for span in pairwise(edges)]
 
 
-def _inputs_first(gauges: Sequence[Gauge]) -> list[Gauge]:
-    """The gauges, with each chain of rescalings in order from its input to its output."""
-    readers: dict[Tensor, list[Gauge]] = defaultdict(list)
-    chained = {gauge: gauge.action for gauge in gauges if isinstance(gauge.action, Rescale)}
-    for gauge, action in chained.items():
-        for member in action.consumers:
-            readers[gauge.blocks[member.slot].parameter].append(gauge)
-    earlier = {
-        gauge: [g for m in action.producers for g in readers[gauge.blocks[m.slot].parameter]]
-        for gauge, action in chained.items()
-    }
-    try:
-        chains = list(TopologicalSorter(earlier).static_order())
-    except CycleError:
-        raise GaugeError("Rescale gauges that feed each other in a loop have no frame.") from None
-    return [gauge for gauge in gauges if gauge not in chained] + chains
+def _in_order(gauges: Sequence[Gauge]) -> list[Gauge]:
+    """The gauges by stage, and within a stage from the input of each chain to its output."""
+    ordered = []
+    by_stage = sorted(gauges, key=lambda gauge: gauge.action.stage)
+    for _, group in groupby(by_stage, lambda gauge: gauge.action.stage):
+        stage, readers = list(group), defaultdict[Tensor, list[Gauge]](list)
+        for gauge in stage:
+            for member in gauge.action.consumers:
+                readers[gauge.blocks[member.slot].parameter].append(gauge)
+        earlier = {
+            gauge: [
+                g for m in gauge.action.producers for g in readers[gauge.blocks[m.slot].parameter]
+            ]
+            for gauge in stage
+        }
+        try:
+            ordered += TopologicalSorter(earlier).static_order()
+        except CycleError:
+            raise GaugeError("Gauges that feed each other in a loop have no frame.") from None
+    return ordered
 
 
 def _components(

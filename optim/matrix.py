@@ -1,64 +1,63 @@
 """What Muon and Shampoo share: a matrix rule for hidden weights, and Adam for the rest."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .adam import Adam
 from .ddc import DDC, check_choice, check_range
 from .errors import GaugeError
 from .groups import ROLES
-from .moments import Coordinates, Settings, State, adam_, buffer
+from .rule import Pool, Rule, Settings, State
 
 LrAdjustment = Literal["original", "match_rms_adamw"]
 
 
-class MatrixDDC(DDC, ABC):
-    """Routes parameters by their group's `role`. Matrix rules already commute with rotations."""
+class MatrixRule(Rule):
+    """Momentum, brought near an orthogonal matrix. That commutes with rotations of either side."""
+
+    moments: ClassVar = {"momentum": 1}
+    commutes_with = frozenset({"rotation", "rope_rotation"})
 
     @abstractmethod
-    def whiten(
-        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
-    ) -> Tensor:
-        """A copy of `momentum`, [n, rows, columns], with its singular values brought near 1."""
+    def whiten(self, momentum: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+        """A copy of `momentum`, [matrices, rows, columns], with its singular values near 1."""
 
-    def descend_(
-        self,
-        target: Tensor,
-        grad: Tensor,
-        state: State,
-        settings: Settings,
-        step: int,
-        heads: Sequence[Coordinates],
+    def direction(
+        self, grad: Tensor, state: State, settings: Settings, step: Tensor, pool: Pool
     ) -> Tensor:
-        if settings["role"] != "hidden":
-            settings = settings | {"lr": settings["lr"] * settings["adam_lr_factor"]}
-            return adam_(target, grad, state, settings, step, heads)
-        matrix = grad.flatten(2)  # a convolution is [out, in * kernel]
-        momentum = buffer(state, "momentum", matrix).lerp_(matrix, 1 - settings["momentum"])
+        # torch's cyclic schedules mark a group, and set its first beta if it has one.
+        beta = settings["betas"][0] if "max_momentum" in settings else settings["momentum"]
+        momentum = state["momentum"].lerp_(grad, 1 - beta)
         if settings["nesterov"]:
-            momentum = matrix.lerp(momentum, settings["momentum"])
-        rows, columns = matrix.shape[1:]
+            momentum = grad.lerp(momentum, beta)
+        momentum, matrices = as_matrices(momentum, settings), as_matrices(grad, settings)
+        rows, columns = matrices.shape[1:]
         if settings["adjust_lr_fn"] == "original":
             factor = max(1, rows / columns) ** 0.5
         else:
             factor = 0.2 * max(rows, columns) ** 0.5
-        direction = self.whiten(momentum, matrix, state, settings, step).reshape(grad.shape)
-        return target.sub_(direction.mul_(settings["lr"] * factor))
+        return self.whiten(momentum, matrices, state, settings).mul_(factor).reshape(grad.shape)
 
-    def shared(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
-        """`function` of some [n, ...] tensors, shaped like the first; each rank does its part."""
-        if not self.share_work:
-            return function(*stacks)
-        mine = slice(dist.get_rank(), None, dist.get_world_size())
-        result = torch.zeros_like(stacks[0], memory_format=torch.contiguous_format)
-        if len(result[mine]):
-            result[mine] = function(*(stack[mine] for stack in stacks))
-        dist.all_reduce(result)  # adding zeros is exact, so every rank ends with the same bits
-        return result
+
+class AdamBeside(Adam):
+    """AdamW at a multiple of the matrices' rate, for its step and its decay alike."""
+
+    def rate(self, settings: Settings) -> Tensor:
+        return settings["lr"] * settings["adam_lr_factor"]
+
+
+class MatrixDDC(DDC):
+    """Gives its `rule` to the groups whose role is `hidden`, and Adam to the others."""
+
+    _adam = AdamBeside()
+
+    def rule_for(self, group: dict[str, Any]) -> Rule:
+        return self.rule if group["role"] == "hidden" else self._adam
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if "role" not in param_group:
@@ -73,3 +72,20 @@ class MatrixDDC(DDC, ABC):
         check_range("adam_lr_factor", param_group["adam_lr_factor"], 0)
         if param_group["role"] == "hidden" and any(p.ndim < 2 for p in param_group["params"]):
             raise GaugeError("The role 'hidden' is for matrices; give vectors the role 'vector'.")
+
+
+def as_matrices(stacked: Tensor, settings: Settings) -> Tensor:
+    """[matrices, rows, columns]: one for each expert, and a convolution as [out, in * kernel]."""
+    return stacked.flatten(0, -3) if settings.get("experts") else stacked.flatten(2)
+
+
+def shared(settings: Settings, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+    """`function` of some [n, ...] tensors, shaped like the first; each rank does its part."""
+    if not settings["share_work"]:
+        return function(*stacks)
+    mine = slice(dist.get_rank(), None, dist.get_world_size())
+    result = torch.zeros_like(stacks[0], memory_format=torch.contiguous_format)
+    if len(result[mine]):
+        result[mine] = function(*(stack[mine] for stack in stacks))
+    dist.all_reduce(result)  # adding zeros is exact, so every rank ends with the same bits
+    return result

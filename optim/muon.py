@@ -1,31 +1,35 @@
 """Muon, lifted."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .ddc import check_range
+from .ddc import check_choice, check_range
 from .gauges import Gauge
-from .matrix import LrAdjustment, MatrixDDC
-from .moments import Settings, State
+from .matrix import LrAdjustment, MatrixDDC, MatrixRule, shared
+from .rule import Settings, State
 
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients, as in torch.optim.Muon
 GRAM_STEPS = 3  # more in a row would let round-off in G grow out of bounds under TF32
 
+Precision = Literal["auto", "float32"]
 
-def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
+
+def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype | None = None) -> Tensor:
     """Push the singular values of [n, rows, columns] towards 1: `X <- (a + bG + cG^2) X`.
 
     For a wide X, several steps are taken on the small `G = X X^T` alone, and applied at once.
     """
     rows, columns = matrices.shape[1:]
     if rows > columns:
-        return newton_schulz(matrices.mT, steps).mT
+        return newton_schulz(matrices.mT, steps, dtype).mT
     a, b, c = QUINTIC
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    x = x.to(dtype or x.dtype)
 
     def polynomial(gram: Tensor) -> Tensor:
         result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -41,7 +45,26 @@ def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
             factor = polynomial(gram)
             product = factor @ product
         x = product @ x
-    return x
+    return x.to(matrices.dtype)
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices natively, and does not just emulate that."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+class Muon(MatrixRule):
+    def start(self, like: Tensor, settings: Settings) -> State:
+        fast = settings["ns_precision"] == "auto" and like.dtype == torch.float32
+        settings["ns_dtype"] = torch.bfloat16 if fast and has_bfloat16(like.device) else like.dtype
+        return {}
+
+    def whiten(self, momentum: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+        steps, dtype = settings["ns_steps"], settings["ns_dtype"]
+        return shared(settings, lambda part: newton_schulz(part, steps, dtype), momentum)
 
 
 class DDCMuon(MatrixDDC):
@@ -60,13 +83,17 @@ class DDCMuon(MatrixDDC):
         momentum: Decay rate of the matrices' momentum.
         nesterov: Whether to look ahead along the momentum.
         ns_steps: Newton-Schulz iterations.
+        ns_precision: `auto` runs them in bfloat16 where the hardware has it, as torch's Muon always
+            does. Float64 parameters keep their own precision.
         adjust_lr_fn: A matrix's step is multiplied by `sqrt(max(1, rows / columns))` under
             `original`, and sized like an AdamW step under `match_rms_adamw`.
-        adam_lr_factor: Multiplies the steps of parameters that Adam handles.
+        adam_lr_factor: Multiplies the rate of the parameters that Adam handles.
         betas: Adam's decay rates.
         eps: Adam's epsilon.
         **options: How gauges are treated; see `DDC`.
     """
+
+    rule = Muon()
 
     def __init__(
         self,
@@ -78,6 +105,7 @@ class DDCMuon(MatrixDDC):
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_steps: int = 5,
+        ns_precision: Precision = "auto",
         adjust_lr_fn: LrAdjustment = "original",
         adam_lr_factor: float = 1.0,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -85,20 +113,17 @@ class DDCMuon(MatrixDDC):
         **options: Any,
     ) -> None:
         check_range("ns_steps", ns_steps, 1)
+        check_choice("ns_precision", ns_precision, get_args(Precision))
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
             "momentum": momentum,
             "nesterov": nesterov,
             "ns_steps": ns_steps,
+            "ns_precision": ns_precision,
             "adjust_lr_fn": adjust_lr_fn,
             "adam_lr_factor": adam_lr_factor,
             "betas": betas,
             "eps": eps,
         }
         super().__init__(params, gauges, defaults, **options)
-
-    def whiten(
-        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
-    ) -> Tensor:
-        return self.shared(lambda part: newton_schulz(part, settings["ns_steps"]), momentum)

@@ -1,6 +1,6 @@
 """Shampoo, lifted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,47 @@ from .ddc import check_range
 from .errors import GaugeError
 from .gauges import Gauge
 from .linalg import inverse_root
-from .matrix import LrAdjustment, MatrixDDC
-from .moments import Settings, State, buffer
+from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, shared
+from .rule import Settings, State
+
+
+class Shampoo(MatrixRule):
+    """Its state has a factor and that factor's inverse root for each side of each matrix."""
+
+    def start(self, like: Tensor, settings: Settings) -> State:
+        state = {}
+        for name, side in _sides(as_matrices(like, settings), settings).items():
+            root = torch.diag_embed(side.new_ones(side.shape[:2]))
+            root = root.unflatten(0, (len(like), -1)) if settings.get("experts") else root
+            state |= {f"{name}_root": root, f"{name}_factor": torch.zeros_like(root)}
+        return state
+
+    def refresh_(self, grad: Callable[[], Tensor], state: State, settings: Settings) -> None:
+        sides, beta = _sides(as_matrices(grad(), settings), settings), settings["shampoo_beta"]
+
+        def renewed(root: Tensor, factor: Tensor, side: Tensor) -> Tensor:
+            factor = factor.baddbmm(side, side.mT, beta=beta, alpha=1 - beta)  # as the step will
+            fresh = inverse_root(factor, 2 * len(sides), settings["damping"])
+            return root if fresh is None else fresh
+
+        for name, side in sides.items():
+            root, factor = (state[f"{name}_{part}"].flatten(0, -3) for part in ("root", "factor"))
+            root.copy_(shared(settings, renewed, root, factor, side))
+
+    def whiten(self, momentum: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+        beta = settings["shampoo_beta"]
+        for name, side in _sides(grad, settings).items():
+            root, factor = (state[f"{name}_{part}"].flatten(0, -3) for part in ("root", "factor"))
+            factor.baddbmm_(side, side.mT, beta=beta, alpha=1 - beta)
+            momentum = root @ momentum if name == "left" else momentum @ root
+        norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+        return momentum * (min(grad.shape[1:]) ** 0.5 / norm)
+
+
+def _sides(matrices: Tensor, settings: Settings) -> dict[str, Tensor]:
+    """The matrices with each side that is preconditioned as their rows."""
+    sides = {"left": matrices, "right": matrices.mT}
+    return {name: side for name, side in sides.items() if side.shape[1] <= settings["max_dim"]}
 
 
 class DDCShampoo(MatrixDDC):
@@ -37,11 +76,13 @@ class DDCShampoo(MatrixDDC):
         damping: Added to the eigenvalues of L and R, relative to their mean.
         max_dim: A longer side is not preconditioned; the other then takes the power -1/2.
         adjust_lr_fn: As in `DDCMuon`.
-        adam_lr_factor: Multiplies the steps of parameters that Adam handles.
+        adam_lr_factor: Multiplies the rate of the parameters that Adam handles.
         betas: Adam's decay rates.
         eps: Adam's epsilon.
         **options: How gauges are treated; see `DDC`. `refresh_every` also paces the roots.
     """
+
+    rule = Shampoo()
 
     def __init__(
         self,
@@ -78,25 +119,3 @@ class DDCShampoo(MatrixDDC):
             "eps": eps,
         }
         super().__init__(params, gauges, defaults, **options)
-
-    def whiten(
-        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, step: int
-    ) -> Tensor:
-        sides = {"left": grad, "right": grad.mT}
-        sides = {name: g for name, g in sides.items() if g.shape[1] <= settings["max_dim"]}
-
-        def refreshed(root: Tensor, factor: Tensor) -> Tensor:
-            fresh = inverse_root(factor, 2 * len(sides), settings["damping"])
-            return root if fresh is None else fresh
-
-        for name, g in sides.items():
-            if f"{name}_root" not in state:
-                state[f"{name}_root"] = torch.diag_embed(g.new_ones(g.shape[:2]))
-            root, beta = state[f"{name}_root"], settings["shampoo_beta"]
-            factor = buffer(state, f"{name}_factor", root)
-            factor.baddbmm_(g, g.mT, beta=beta, alpha=1 - beta)
-            if (step - 1) % self.options.refresh_every == 0:
-                root.copy_(self.shared(refreshed, root, factor))
-            momentum = root @ momentum if name == "left" else momentum @ root
-        norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-        return momentum * (min(grad.shape[1:]) ** 0.5 / norm)

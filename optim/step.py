@@ -1,173 +1,169 @@
-"""One DDC step for one stack: frame, base rule, containment."""
+"""The refresh and the step of one stack. `docs/method.md` derives them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
 
-import torch
 from torch import Tensor
 
-from .frame import Frame
-from .gauges import Action, Rescale, Rotation, Scale
-from .layout import Stack
-from .log_norm import LogNormStep
-from .memory import Memory
-from .moments import Construction, Coordinates, Settings, State, adam_, buffer, coordinates_for
-
-Rule = Callable[[Tensor, Tensor, State, Settings, int, Sequence[Coordinates]], Tensor]
-ScaleStep = Literal["fold", "log_norm"]
-Vertical = Literal["frozen", "sgd", "adam"]
-
-
-@dataclass(frozen=True)
-class Options:
-    """How gauges are treated. `DDC` documents each field."""
-
-    rotation: Construction
-    scale_step: ScaleStep
-    vertical: Vertical
-    refresh_every: int
+from .alternatives.vertical import OrbitDescent
+from .canonical import surveyed, to_frame_
+from .clock import Clock
+from .gauges import Action
+from .gauges.member import Member
+from .gauges.scaling import Scaling
+from .rule import Pool, State, unpooled
+from .stack import Stack
+from .state import StackState
 
 
+@dataclass
 class Step:
-    """Construction carries a stack's weights and gradients into the frame; `finish` does the rest.
+    """One step's tensors, by slot and in the frame, as the gauges see and change them.
 
-    Gradients can be clipped in between. No parameter is ever left in the frame.
-
-    Args:
-        stack: What to step.
-        memory: Its state.
-        settings: The parameter group of each slot.
-        counts: The number of this step for each slot, from 1.
-        options: How gauges are treated.
+    Attributes:
+        weights: They have had their decay.
+        grads: Zero for a parameter that has none.
+        updates: To be added to the weights. Only slots with a gauge that `needs_updates` have one.
+        pools: What each slot's rule is to average its squares with.
+        moments: Each slot's rule's state.
+        clocks: Each slot's rule, settings and count.
+        notes: What a gauge keeps from its `enter_` for its `leave_`.
     """
 
+    weights: list[Tensor]
+    grads: list[Tensor]
+    updates: list[Tensor]
+    pools: list[list[Pool]]
+    moments: list[State]
+    clocks: Sequence[Clock]
+    notes: dict[Action, Tensor]
+
+    def by_coordinate(self, action: Action) -> list[Member]:
+        """The gauge's members that take a step under a rule which does not commute with it."""
+        clocks = ((member, self.clocks[member.slot]) for member in action.members)
+        return [m for m, c in clocks if c.runs and action.kind not in c.rule.commutes_with]
+
+
+class Stepper:
+    """Steps one stack. Each slot has one of the `clocks`."""
+
     def __init__(
-        self,
-        stack: Stack,
-        memory: Memory,
-        settings: list[Settings],
-        counts: list[int],
-        options: Options,
+        self, stack: Stack, state: StackState, clocks: list[Clock], descent: OrbitDescent | None
     ) -> None:
-        self._stack, self._memory, self._settings = stack, memory, settings
-        self._counts, self._count, self._options = counts, max(counts), options
-        self._refresh = (self._count - 1) % options.refresh_every == 0
-        self._weights, self.grads = stack.weights(), stack.grads()
-        self._rotations = [action for action in stack.actions if isinstance(action, Rotation)]
-        scales = [action for action in stack.actions if isinstance(action, Scale)]
-        self._scales = scales if options.scale_step == "log_norm" else []  # stepped on spheres
+        self.stack, self.state, self.clocks, self._descent = stack, state, clocks, descent
+        watched = {m.slot for a in stack.actions if a.needs_updates for m in a.members}
+        self._watched = sorted(watched)
+        self._direct: dict[Clock, list[int]] = {}  # the other slots, which the rule steps in place
+        for slot, clock in enumerate(clocks):
+            if clock.runs and slot not in watched:
+                self._direct.setdefault(clock, []).append(slot)
 
-        self.residuals: dict[Action, Tensor] = {}  # at refreshes, of the gauges held frozen
-        self._vertical: dict[Action, Tensor] = {}
-        for action in stack.actions:
-            if options.vertical != "frozen":
-                self._vertical[action] = _vertical_gradient(action, self._weights, self.grads)
-            elif self._refresh:
-                self.residuals[action] = action.residual(self._weights, self.grads)
+    def refresh_frame_(self) -> None:
+        """Find the canonical point of the present weights, and each gauge's basis there."""
+        actions, states = self.stack.actions, self.state.gauges
+        if not actions:
+            return
+        weights = self.stack.copy_of_weights()
+        for action, log in to_frame_(actions, weights, states).logs.items():
+            states[action]["frame"].copy_(log)
+        for action in actions:
+            action.refresh_(weights, states[action], self.state.moments_in_frame(action))
+            action.derive_(states[action])
+        self.state.convert_into_frame_()
 
-        was_live = {a: memory[a]["live"] for a in stack.actions if "live" in memory[a]}
-        frame = Frame(stack.actions, self._weights, was_live)
-        frame.enter_(self.grads)
-        self._live = frame.live
-        self._modes = {action: self._record(action, mode) for action, mode in frame.modes.items()}
+    def blurring_members(self) -> list[Tensor]:
+        """The parameters of those gauges that make every other gradient unreliable."""
+        weights = self.stack.copy_of_weights()
+        to_frame_(self.stack.actions, weights, self.state.gauges)
+        members = (m for a in self.stack.actions if a.blurs_gradients(weights) for m in a.members)
+        return [piece.parameter for m in members for piece in self.stack.slots[m.slot]]
 
-    def clip_(self, factor: Tensor) -> None:
-        factor = factor.to(self.grads[0].device)
-        self.grads = [grad * factor for grad in self.grads]  # some are the parameters' own
-        for grad in self._vertical.values():
-            grad.mul_(factor)
+    def refresh_rules_(self, clip: Tensor | None) -> None:
+        def grad(slot: int) -> Tensor:
+            found = self.stack.grad(slot, self._frame().factors(-1, [slot]))
+            return self._as_rule_sees(slot, found if clip is None else found * clip)
 
-    def finish(self, rule: Rule) -> None:
-        stack, weights = self._stack, self._weights
-        trained = [slot[0].parameter.grad is not None for slot in stack.slots]
-        for slot, settings in enumerate(self._settings):
-            # In the frame a `(1 + gain)` parameter is zero, which decay leaves alone.
-            if trained[slot] and settings["weight_decay"] and not stack.slots[slot][0].offset:
-                weights[slot].mul_(1 - settings["lr"] * settings["weight_decay"])
+        for slot, clock in enumerate(self.clocks):
+            if clock.runs:
+                clock.rule.refresh_(partial(grad, slot), self.state.rules[slot], clock.settings)
 
-        spheres = self._enter_spheres()
-        heads = self._head_coordinates()
-        # An update that needs no more work goes straight into the weights.
-        reworked = {m.slot for a in self._rotations + self._scales for m in a.members}
-        updates = [torch.zeros_like(w) if s in reworked else w for s, w in enumerate(weights)]
-        for slot, (settings, count) in enumerate(zip(self._settings, self._counts, strict=True)):
-            if trained[slot]:
-                state = self._memory[slot]
-                rule(updates[slot], self.grads[slot], state, settings, count, heads[slot])
-        for sphere in reversed(spheres):
-            sphere.leave_(updates)
-        for action in self._rotations:
-            state = self._memory[action]
-            action.project_(updates, weights, state["values"], state["basis"])
-        for slot in reworked:
-            weights[slot].add_(updates[slot])
+    def grads_in_frame(self) -> list[Tensor]:
+        return self.stack.grads(self._frame().factors(-1))
 
-        Frame(stack.actions, weights, live=self._live).restore_(self._modes)
-        self._follow_orbits()
-        stack.write_(weights)
-        self._memory.publish()
+    def step_(self, clip: Tensor | None) -> None:
+        """Enter the frame, run the base rule, remove the vertical motion, and leave."""
+        actions, states = self.stack.actions, self.state.gauges
+        along_orbits = self._descent and self._descent.generators(self.clocks, clip)
+        frame = self._frame()
+        weights, grads = self.stack.weights(frame.factors()), self.stack.grads(frame.factors(-1))
+        if clip is not None:
+            grads = [grad * clip for grad in grads]  # some are the parameters' own
 
-    def _record(self, action: Action, measured: Tensor) -> Tensor:
-        """The mode to return to: the first one measured, so that round-off cannot build up."""
-        state = self._memory[action]
-        if "mode" not in state or self._options.vertical != "frozen":
-            buffer(state, "mode", measured).copy_(measured)
-        elif "live" in state:
-            state["mode"].copy_(torch.where(state["live"], state["mode"], measured))
-        if action in self._live:
-            buffer(state, "live", self._live[action]).copy_(self._live[action])
-        return state["mode"]
+        pools: list[list[Pool]] = [[] for _ in weights]
+        step = Step(weights, grads, list(weights), pools, self.state.moments, self.clocks, {})
+        self._run_rules_(step)
+        for action in actions:
+            action.project_(step, states[action])
+        for slot in self._watched:
+            weights[slot].add_(step.updates[slot])
 
-    def _enter_spheres(self) -> list[LogNormStep]:
-        spheres = []
-        for scale in sorted(self._scales, key=lambda action: isinstance(action, Rescale)):
-            settings = self._settings[scale.members[0].slot]
-            spheres.append(LogNormStep(scale, self._weights, self._live[scale]))
-            spheres[-1].enter_(self.grads, self._memory[scale], settings, self._count)
-        return spheres
+        paths = surveyed(actions, weights)
+        for action in reversed(actions):
+            action.hold_(paths, states[action])
+        self.stack.write_(weights, paths.leaving.factors())
+        if self._descent and along_orbits:
+            self._descent.follow_(along_orbits)
 
-    def _head_coordinates(self) -> list[list[Coordinates]]:
-        """Each slot's view of its rotations, after refreshing their bases if that is due."""
-        heads: list[list[Coordinates]] = [[] for _ in self._weights]
-        for action in self._rotations:
-            shared = self._memory[action]
-            refresh = self._refresh or "basis" not in shared
-            kind = coordinates_for(action, self._options.rotation)
-            views = [
-                kind(action, m, shared, self._memory[m.slot], self._settings[m.slot], refresh)
-                for m in action.members
-            ]
-            if "basis" not in shared:
-                like = self._weights[action.members[0].slot]
-                shared["values"] = like.new_ones(len(like), action.heads, action.head_dim)
-                shared["basis"] = torch.diag_embed(shared["values"])
-            if refresh and (spectrum := action.spectrum(self._weights)):
-                for view in views:
-                    view.carry_(spectrum[1])
-                torch._foreach_copy_([shared["values"], shared["basis"]], list(spectrum))
-            for view in views:
-                heads[view.member.slot].append(view)
-        return heads
+    def _run_rules_(self, step: Step) -> None:
+        actions, states, shaped = self.stack.actions, self.state.gauges, self._as_rule_sees
+        for action in actions if self._watched else ():
+            action.centre_(step.weights)
+        for slot in self._watched:
+            if (clock := self.clocks[slot]).runs:
+                clock.rule.decay_(step.weights[slot], clock.settings)
+        for action in actions:
+            action.enter_(step, states[action])
 
-    def _follow_orbits(self) -> None:
-        """Descend along the orbits, for a loss that is not constant on them."""
-        for action, grad in self._vertical.items():
-            settings = self._settings[action.members[0].slot]
-            if self._options.vertical == "adam":
-                state = self._memory[action]
-                moments = {
-                    n: buffer(state, f"vertical_{n}", grad) for n in ("exp_avg", "exp_avg_sq")
-                }
-                generator = adam_(torch.zeros_like(grad), grad, moments, settings, self._count)
+        for slot in self._watched:
+            clock, grad = self.clocks[slot], step.grads[slot]
+            if clock.runs:
+                arguments = self.state.rules[slot], clock.settings, clock.step
+                update = clock.rule.update(
+                    shaped(slot, grad), *arguments, _joined(step.pools[slot])
+                )
+                step.updates[slot] = self._as_gauges_see(slot, update)
             else:
-                generator = -settings["lr"] * grad
-            action.flow_(self._weights, generator)
+                step.updates[slot] = grad.new_zeros(grad.shape)
+        for clock, slots in self._direct.items():
+            clock.rule.step_(
+                [shaped(slot, step.weights[slot]) for slot in slots],
+                [shaped(slot, step.grads[slot]) for slot in slots],
+                [self.state.rules[slot] for slot in slots],
+                clock.settings,
+                clock.step,
+            )
+
+        for action in reversed(actions):
+            action.leave_(step, states[action])
+
+    def _frame(self) -> Scaling:
+        frame = Scaling()
+        frame.logs = {a: s["frame"] for a, s in self.state.gauges.items() if "frame" in s}
+        return frame
+
+    def _as_rule_sees(self, slot: int, stacked: Tensor) -> Tensor:
+        return self.stack.slots[slot][0].by_expert(stacked)
+
+    def _as_gauges_see(self, slot: int, update: Tensor) -> Tensor:
+        piece = self.stack.slots[slot][0]
+        return update.movedim(piece.experts + 1, 2).flatten(1, 2) if piece.experts else update
 
 
-def _vertical_gradient(action: Action, weights: list[Tensor], grads: list[Tensor]) -> Tensor:
-    """Zero where it is only round-off, which Adam would otherwise blow up into a random walk."""
-    vertical = action.vertical(weights, grads)
-    noise = torch.finfo(vertical.dtype).eps ** 0.5 * action.cancelled(weights, grads)
-    real = vertical.flatten(1).norm(dim=1) > noise
-    return vertical * real.view(-1, *[1] * (vertical.ndim - 1))
+def _joined(pools: Sequence[Pool]) -> Callable[[Tensor], Tensor]:
+    def pool(square: Tensor) -> Tensor:
+        for part in pools:
+            square = part(square)
+        return square
+
+    return pool if pools else unpooled

@@ -16,6 +16,7 @@ from ..errors import MeasurementWarning
 from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, output_of
 
 MAX_WIDTH = 4096  # a wider layer, such as a head over a vocabulary, is left out
+NOT_LINEAR = "not used as a linear layer"
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def _linear_layers(model: nn.Module) -> tuple[dict[str, "_Moments"], dict[str, s
         elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
             owner = f".{name}".partition(".parametrizations.")[0][1:]
             if owner not in layers:
-                left_out.setdefault(owner, "not used as a linear layer")
+                left_out.setdefault(owner, NOT_LINEAR)
     return layers, left_out
 
 

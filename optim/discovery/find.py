@@ -10,13 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import GaugeError, GaugeWarning
-from ..gauges import Gauge, Gauges
+from ..gauges import ACTIONS, Gauge, Gauges
 from ..isolation import standard_modes, unwrap
 from ..layout import check_compatible
 from .gradient import Gradient
 from .probe import Probe
-from .rotations import rotation_candidates
-from .scales import scale_candidates, shift_candidates
 
 # Sizes of the stand-in weights, tried in turn: signals die in deep plain networks at the first,
 # and saturate in deep residual ones without norms.
@@ -30,6 +28,7 @@ def find_gauges(
     *,
     logits: bool = False,
     dtype: torch.dtype = torch.float64,
+    gain_size: float | None = None,
 ) -> Gauges:
     """The continuous symmetries of `model`, each confirmed numerically.
 
@@ -47,6 +46,8 @@ def find_gauges(
             over its last axis. Without it there is no logit shift.
         dtype: The precision of the confirmation. float32 halves its memory, and is used
             anyway for a model that cannot run in float64.
+        gain_size: The size that an optimizer gives each norm's gain in its frame. By default it is
+            the model's typical gain, as a power of two, so that AdamW's rate carries over.
     """
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise GaugeError("The model has no trainable parameters.")
@@ -64,7 +65,7 @@ def find_gauges(
                 moving[block.parameter].append(gauge)
     position: dict[Tensor, int] = {p: index for index, p in enumerate(model.parameters())}
     kept.sort(key=lambda gauge: position[gauge.blocks[0].parameter])
-    return Gauges(kept, unwrap(model))
+    return Gauges(_calibrated(kept, gain_size), unwrap(model))
 
 
 def verify_gauges(
@@ -74,6 +75,7 @@ def verify_gauges(
     *,
     logits: bool = False,
     dtype: torch.dtype = torch.float64,
+    gain_size: float | None = None,
 ) -> Gauges:
     """Return gauges stated by hand once each has passed the trial that `find_gauges` uses.
 
@@ -94,7 +96,15 @@ def verify_gauges(
             false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
             names = ", ".join(probe.names[block.parameter] for block in false.blocks)
             raise GaugeError(f"The {false.kind} gauge on {names} changes the model's output.")
-    return Gauges(gauges, probe.model)
+    return Gauges(_calibrated(gauges, gain_size), probe.model)
+
+
+def _calibrated(gauges: list[Gauge], gain_size: float | None) -> list[Gauge]:
+    calibrated: dict[Gauge, Gauge] = {}
+    for kind in {type(gauge.action) for gauge in gauges}:
+        own = [gauge for gauge in gauges if type(gauge.action) is kind]
+        calibrated.update(zip(own, kind.calibrate(own, gain_size), strict=True))
+    return [calibrated[gauge] for gauge in gauges]
 
 
 def _search(model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype) -> list[Gauge] | None:
@@ -135,13 +145,12 @@ def _propose(
 ) -> tuple[Probe, list[Gauge]]:
     """Candidates in order of preference: a rotation goes before the scalings that overlap it."""
     probe, gradient = _best_probe(model, inputs, logits, dtype)
-    shifts = list(shift_candidates(gradient)) if logits and gradient.layers else []
-    others = [*rotation_candidates(gradient), *scale_candidates(gradient)]
+    found = [gauge for kind in ACTIONS for gauge in kind.propose(gradient)]
 
     # A layer that the example never exercised could read a gauge's channels unseen.
     widths = {size for parameter in gradient.unreached for size in parameter.shape}
-    safe = [gauge for gauge in others if not any(b.channels in widths for b in gauge.blocks)]
-    if len(safe) < len(others):
+    safe = [g for g in found if g.action.is_last or not any(b.channels in widths for b in g.blocks)]
+    if len(safe) < len(found):
         names = ", ".join(probe.names[parameter] for parameter in gradient.unreached[:3])
         warnings.warn(
             f"The example input does not exercise {len(gradient.unreached)} of the model's "
@@ -150,7 +159,7 @@ def _propose(
             GaugeWarning,
             stacklevel=4,
         )
-    return probe, shifts + safe
+    return probe, safe
 
 
 def _confirm(probe: Probe, candidates: Sequence[Gauge]) -> list[Gauge]:

@@ -6,7 +6,8 @@ of a random function of the output tests every candidate at once.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..gauges import Block, Cut
-from ..gauges.action import Member
+from ..gauges.member import Member
+from ..groups import expert_weights
 from ..isolation import Precision, isolated
+from .heads import HeadPair, find_head_pairs
 from .probe import Probe
 
 SILENT = 1e-6  # a layer whose effect is below this share of the largest one is out of reach
@@ -27,16 +30,17 @@ _TRANSPOSED = ("addmm", "mm", "matmul", "__matmul__", "embedding", "conv_transpo
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A trainable weight and its bias: a matrix, a convolution kernel or a norm's gain."""
+    """A trainable weight and its bias: a matrix, a kernel, experts or a norm's gain."""
 
     weight: Tensor
     bias: Tensor | None
     out_axis: int
     part_biases: Mapping[str, Tensor]  # BEiT and EVA keep `q_bias` and `v_bias` beside fused QKV
+    has_experts: bool
 
     @property
     def is_matrix(self) -> bool:
-        return self.weight.ndim > 1
+        return self.weight.ndim > 1 and not self.has_experts
 
     @property
     def width(self) -> int:
@@ -52,6 +56,12 @@ class Layer:
         depthwise = self.weight.ndim > 2 and self.weight.shape[1] == 1
         return Block(self.weight, 0 if depthwise else 1 - self.out_axis)
 
+    def readers(self) -> list[Block]:
+        """Each way in which it might read channels. Experts are stored either way round."""
+        if self.has_experts:
+            return [Block(self.weight, axis, experts=units) for axis in (1, 0) for units in (1, 2)]
+        return [self.inputs()] * self.is_matrix
+
 
 class Gradient:
     """The weights and gradients of one probing pass, in float32.
@@ -60,6 +70,7 @@ class Gradient:
         layers: The trainable layers that affect the output, in order of first use.
         unreached: Matrices that the example input did not exercise.
         flaws: How many of those were used but to no effect, plus one if the output blew up.
+        logits: Whether the main output feeds a softmax.
         classes: The size of the main output's last axis.
         confirmed_exactly: Whether candidates will be tried in float64.
     """
@@ -76,12 +87,13 @@ class Gradient:
             if total.requires_grad:
                 grads = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
         self.classes = outputs[0].shape[-1] if outputs[0].ndim else 1
+        self.logits = probe.logits
         self.confirmed_exactly = probe.dtype == torch.float64
         self._weights = {p: weight.detach() for p, weight in weights.items()}
         self._grads = {
             p: g.to_dense() for p, g in zip(weights, grads, strict=True) if g is not None
         }
-        self._signatures: dict[tuple[Tensor, int], Tensor] = {}
+        self._signatures: dict[tuple[Tensor, int, int | None], Tensor] = {}
 
         effects = {p: self.effect(Block(p)) for p in self._grads}
         self._floor = SILENT * max(effects.values(), default=0.0)
@@ -92,6 +104,10 @@ class Gradient:
         self.flaws = sum(p in self._grads for p in self.unreached) + blown_up
         ops = {parameter: op for parameter, op in usage.ops.items() if parameter in reached}
         self.layers = _layers(probe, ops, self._grads)
+
+    @cached_property
+    def head_pairs(self) -> list[HeadPair]:
+        return find_head_pairs(self)
 
     def views(self, block: Block) -> tuple[Tensor, Tensor]:
         """A block's weights and gradient, each as [channels, everything else]."""
@@ -117,11 +133,15 @@ class Gradient:
         """`sum(W * grad)` per channel: the derivative with respect to that channel's log scale."""
         parts = []
         for block in blocks:
-            key = parameter, axis = block.parameter, block.axis
-            if key not in self._signatures:
-                products = self._weights[parameter] * self._grads[parameter]
-                self._signatures[key] = Member(0, axis).total(products[None])[0].cpu()
-            part = Block(parameter, 0, block.cut).view(self._signatures[key]).flatten()
+            parameter, whole = block.parameter, replace(block, cut=None)
+            if (key := (parameter, block.axis, block.experts)) not in self._signatures:
+                products = whole.view(self._weights[parameter] * self._grads[parameter])
+                total = Member(0, block.axis).total(products.reshape(1, *whole.shape))
+                self._signatures[key] = total[0].cpu()
+            cut = block.cut
+            if cut and block.experts:
+                cut = cut._replace(groups=len(parameter))
+            part = Block(parameter, 0, cut).view(self._signatures[key]).flatten()
             parts.append(
                 part + block.offset * self._grads[parameter].cpu() if block.offset else part
             )
@@ -148,7 +168,7 @@ class _Usage(Precision):
 
 def _layers(probe: Probe, ops: Mapping[Tensor, str], trained: Iterable[Tensor]) -> list[Layer]:
     by_name = {_plain_name(probe.names[parameter]): parameter for parameter in trained}
-    layers = []
+    layers, stacked = [], expert_weights(probe.model)
     for weight, op in ops.items():
         owner, dot, leaf = _plain_name(probe.names[weight]).rpartition(".")
         is_token = weight.ndim > 2 and weight.shape[:2].numel() == 1
@@ -162,7 +182,8 @@ def _layers(probe: Probe, ops: Mapping[Tensor, str], trained: Iterable[Tensor]) 
             bias = None
         beside = {part: owner.removesuffix("qkv") + f"{part}_bias" for part in "qkv"}
         part_biases = {part: by_name[name] for part, name in beside.items() if name in by_name}
-        layers.append(Layer(weight, bias, out_axis, part_biases))
+        has_experts = weight in stacked and not op.startswith("conv")
+        layers.append(Layer(weight, bias, out_axis, part_biases, has_experts))
     return layers
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import GaugeError
 from ..gauges import Gauge
+from ..groups import expert_weights
 from ..isolation import Precision, call, isolated, unwrap
 
 # How closely outputs must agree after a gauge has moved the weights, relative to their size.
@@ -42,6 +43,7 @@ class Probe:
         embeddings = (m for m in self.model.modules() if isinstance(m, nn.Embedding))
         tables = (p for embedding in embeddings for p in embedding.parameters() if p.ndim > 1)
         self._tables = {table for table in tables if uses[table] == 1}  # a tied one is a head too
+        self._experts = expert_weights(self.model)
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._expected: dict[bool, list[Tensor]] = {}
 
@@ -54,7 +56,8 @@ class Probe:
             if parameter in self._tables:  # of unit size, or attention is too flat to show heads
                 centre, radius = 0.0, math.sqrt(3)
             elif "bias" in self.names[parameter] or parameter.ndim > 1:
-                fan_in = math.prod(parameter.shape[1:]) if parameter.ndim > 1 else 25
+                axes = parameter.shape[2 if parameter in self._experts else 1 :]
+                fan_in = math.prod(axes) if parameter.ndim > 1 else 25
                 centre, radius = 0.0, self._gain * math.sqrt(3 / max(1, fan_in))
             else:
                 centre, radius = 0.8, 0.3

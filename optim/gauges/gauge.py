@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..errors import GaugeError
 from .action import Action, Kind
 from .block import Block
-from .heads import Rotation
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -55,18 +54,20 @@ class Gauge:
     def clashes(self, other: "Gauge") -> bool:
         """Whether the two move the same channels in ways that no one frame can undo."""
         first, second = self.action, other.action
-        rotations = [action for action in (first, second) if isinstance(action, Rotation)]
+        can_share = first.can_share_channels(second) and second.can_share_channels(first)
         for a in self.blocks:
             for b in other.blocks:
                 if a.parameter is not b.parameter:
                     continue
+                if a.experts != b.experts:
+                    return True
                 if a.axis != b.axis:
                     if a.cut and b.cut:
                         return True
                 elif a.cut != b.cut:
                     if _overlap(a, b):
                         return True
-                elif rotations and not _side_by_side(rotations):
+                elif not can_share:
                     return True
         return False
 
@@ -79,13 +80,6 @@ def _overlap(a: Block, b: Block) -> bool:
     if a.cut is None or b.cut is None or a.cut.groups != b.cut.groups:
         return True
     return a.cut.start < b.cut.stop and b.cut.start < a.cut.stop
-
-
-def _side_by_side(rotations: list[Rotation]) -> bool:
-    """Two rotations of the same heads that turn different coordinates, as under partial RoPE."""
-    turned = [index for rotation in rotations for cell in rotation.cells for index in cell]
-    same_heads = len(rotations) == 2 and rotations[0].head_dim == rotations[1].head_dim
-    return same_heads and len(turned) == len(set(turned))
 
 
 class Gauges(Sequence[Gauge]):
@@ -117,7 +111,8 @@ class Gauges(Sequence[Gauge]):
             return "no gauges"
         count = f"{len(self)} gauge{'s' * (len(self) > 1)}"
         directions = sum(gauge.dimension for gauge in self)
-        return f"{count}, {directions:,} dead directions, {self.coverage:.0%} of the parameters"
+        facts = [count, f"{directions:,} dead directions", f"{self.coverage:.0%} of the parameters"]
+        return ", ".join(dict.fromkeys(filter(None, facts + [g.action.describe() for g in self])))
 
     def __repr__(self) -> str:
         names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}

@@ -1,14 +1,15 @@
-"""Candidates for rotations: pairs over which `sum(W grad^T)` is symmetric within a head."""
+"""Pairs of layers that share heads: `sum(W grad^T)` over the pair is symmetric within each."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..gauges import Block, Cut, Gauge, rope_rotation, rotation
-from .gradient import Gradient, Layer
+from ..gauges import Block, Cut
+
+if TYPE_CHECKING:
+    from .gradient import Gradient, Layer
 
 TOLERANCE = 1e-4  # of the skew part, relative to a typical entry
 WINDOW = 3  # a partner is among this many following matrices
@@ -21,10 +22,26 @@ class Pair(NamedTuple):
     head_dim: int | None = None  # where the layout implies it
 
 
-def rotation_candidates(gradient: Gradient) -> list[Gauge]:
-    """Candidates in order of preference: where two clash, the first is the larger group."""
+class HeadPair(NamedTuple):
+    """Queries and keys, or values and outputs.
+
+    Attributes:
+        rope_dim: RoPE turns this many of a head's coordinates, the first ones; 0 without RoPE.
+        interleaved: Whether its planes are `(2i, 2i + 1)`, and not `(i, i + rope_dim / 2)`.
+        has_free_part: Whether the coordinates after those seem free to mix.
+    """
+
+    first: list[Block]
+    second: list[Block]
+    head_dim: int
+    rope_dim: int
+    interleaved: bool
+    has_free_part: bool
+
+
+def find_head_pairs(gradient: "Gradient") -> list[HeadPair]:
     matrices = [layer for layer in gradient.layers if layer.is_matrix]
-    found: list[list[Gauge]] = []
+    found: list[HeadPair] = []
     # Backwards, so that values come before their queries and can suggest the head size: under
     # RoPE the queries' gradient does not always reveal it.
     suggested: list[int] = []
@@ -35,14 +52,16 @@ def rotation_candidates(gradient: Gradient) -> list[Gauge]:
                 continue
             first, second = (_without_inert_bias(gradient, side) for side in pair[:2])
             for head_dim in _head_dims(pair, suggested if scores else []):
-                if gauges := _rotations(gradient, first, second, head_dim, scores):
-                    found.append(gauges)
+                if pattern := _pattern(gradient, [*first, *second], head_dim, scores):
+                    found.append(HeadPair(first, second, head_dim, *pattern))
                     suggested = [head_dim]
                     break
-    return [gauge for gauges in reversed(found) for gauge in gauges]
+    return found[::-1]
 
 
-def _pairs(gradient: Gradient, layer: Layer, following: list[Layer]) -> Iterator[tuple[Pair, bool]]:
+def _pairs(
+    gradient: "Gradient", layer: "Layer", following: list["Layer"]
+) -> Iterator[tuple[Pair, bool]]:
     """Pairs that start at `layer`, each with whether it would be queries and keys."""
     for other in following:
         if layer.width <= other.inputs().channels:  # only the reading side can repeat a head
@@ -71,7 +90,7 @@ def _fused_layouts(fused: int, width: int) -> Iterator[tuple[Sequence[Cut], int 
         yield cuts, d if groups > 1 else None
 
 
-def _balanced(gradient: Gradient, pair: Pair) -> bool:
+def _balanced(gradient: "Gradient", pair: Pair) -> bool:
     """A cheap first test: one side may be scaled against the other."""
     fewer, more = sorted(side[0].channels for side in pair[:2])
     if more % fewer:
@@ -80,7 +99,7 @@ def _balanced(gradient: Gradient, pair: Pair) -> bool:
     return bool((first.sum() - second.sum()).abs() < 1e-3 * (first.norm() + second.norm()))
 
 
-def _without_inert_bias(gradient: Gradient, side: list[Block]) -> list[Block]:
+def _without_inert_bias(gradient: "Gradient", side: list[Block]) -> list[Block]:
     """Softmax ignores a key bias unless RoPE or a norm follows it. Its gradient is round-off."""
     weight, *bias = side
     return [weight, *(b for b in bias if gradient.effect(b) > 1e-5 * gradient.effect(weight))]
@@ -94,34 +113,25 @@ def _head_dims(pair: Pair, suggested: list[int]) -> list[int]:
     return [size for size in sizes if channels % size == 0]
 
 
-def _rotations(
-    gradient: Gradient, first: list[Block], second: list[Block], head_dim: int, scores: bool
-) -> list[Gauge]:
-    """What the first head's pattern of symmetric entries allows at this head size."""
-    skew = _relative_skew(gradient, [*first, *second], head_dim)
+def _pattern(
+    gradient: "Gradient", blocks: list[Block], head_dim: int, scores: bool
+) -> tuple[int, bool, bool] | None:
+    """The rest of a `HeadPair`, if the first head's symmetric entries allow this head size."""
+    skew = _relative_skew(gradient, blocks, head_dim)
     if skew.norm() < TOLERANCE * head_dim:
-        return [rotation(first, second, head_dim=head_dim)]
-    if not scores:
-        return []
-    # RoPE turns the coordinates before `stop`; those after it may mix freely. Planes too slow to
-    # show in float32 look free as well, so the whole torus stays on the list as a fallback.
+        return 0, False, True
     symmetric = skew.abs() < TOLERANCE
     stops = [stop for stop in range(2, head_dim + 1, 2) if symmetric[stop:, stop:].all()]
-    for stop in stops:
+    for stop in stops if scores else ():
         for interleaved in (True, False):
             if _turns_planes(symmetric, stop, interleaved):
-                torus = partial(rope_rotation, first, second, head_dim=head_dim)
-                if head_dim - stop < (3 if interleaved else 2):  # nothing beyond a plane is free
-                    return [torus(interleaved=interleaved, stop=None if interleaved else stop)]
-                free = rotation(first, second, head_dim=head_dim, start=stop)
-                if not interleaved:
-                    return [free, torus(stop=stop)]
-                whole, part = torus(interleaved=True), torus(interleaved=True, stop=stop)
-                return [free, whole, part] if gradient.confirmed_exactly else [whole]
-    return []
+                # Slow planes look free too, and only a trial in float64 can tell them apart.
+                free = head_dim - stop >= (3 if interleaved else 2)
+                return stop, interleaved, free and (gradient.confirmed_exactly or not interleaved)
+    return None
 
 
-def _relative_skew(gradient: Gradient, blocks: Sequence[Block], head_dim: int) -> Tensor:
+def _relative_skew(gradient: "Gradient", blocks: Sequence[Block], head_dim: int) -> Tensor:
     heads = min(block.channels for block in blocks) // head_dim
     products = []
     for block in blocks:

@@ -1,0 +1,1 @@
+"""One file for each kind of gauge. `scale.py` holds what two of them share."""
