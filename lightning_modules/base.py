@@ -131,7 +131,10 @@ class GaugedModule(LightningModule, ABC):
         for group in optimizer.param_groups if self.lr is not None else ():
             group["lr"] = self.lr
         if isinstance(optimizer, DDC):
-            optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
+            if set(self._kinds) == set(KINDS):  # the default takes a user's own kinds too
+                optimizer.gauges = self.symmetries
+            else:
+                optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
             optimizer.share_work = self.trainer.world_size > 1
             if clip := self.trainer.gradient_clip_val:
                 if self.trainer.gradient_clip_algorithm == "value":

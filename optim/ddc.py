@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 from .errors import GaugeError
 from .gauges import Gauge
 from .layout import check_compatible
-from .migration import adopt
+from .migration import adopt, adopt_group
 from .plan import Construction, Group, Options, Plan, ScaleStep, Vertical
 from .rule import Rule, Settings
 
@@ -66,15 +66,15 @@ class DDC(Optimizer):
         self.max_grad_norm = max_grad_norm
         self.tolerance = tolerance
         self.share_work = share_work
-        if hasattr(self, "descend_"):
-            raise GaugeError(
-                f"{type(self).__name__} overrides descend_, which a `Rule` has replaced."
-            )
+        if old := [name for name in ("descend_", "whiten") if hasattr(self, name)]:
+            raise GaugeError(f"{type(self).__name__} defines {old[0]}; give it a `Rule` instead.")
         self._warned = False
         super().__init__(params, defaults)
         self.gauges = gauges
 
     def rule_for(self, group: Group) -> Rule:
+        if not hasattr(self, "rule"):
+            raise GaugeError(f"{type(self).__name__} needs a `Rule` as its attribute `rule`.")
         return self.rule
 
     @property
@@ -123,19 +123,18 @@ class DDC(Optimizer):
         It keeps the state's precision, which torch would lower to that of the parameters.
         """
         groups = state_dict["param_groups"]
-        if len(groups) == len(self.param_groups):  # else torch refuses it below
-            groups = [own | saved for own, saved in zip(self.param_groups, groups, strict=True)]
+        sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise GaugeError(f"The state has groups of {sizes[0]} parameters, not of {sizes[1]}.")
+        groups = list(map(adopt_group, groups, self.param_groups))
         entries = {
-            index: adopt(state_dict["state"][index], group, self.rule_for(group))
-            for group in groups
-            for index in group["params"]
+            parameter: adopt(state_dict["state"][index], parameter, group, self.rule_for(group))
+            for group, own in zip(groups, self.param_groups, strict=True)
+            for index, parameter in zip(group["params"], own["params"], strict=True)
             if index in state_dict["state"]
         }
         super().load_state_dict({**state_dict, "param_groups": groups, "state": {}})
-        for group, saved in zip(self.param_groups, groups, strict=True):
-            for parameter, index in zip(group["params"], saved["params"], strict=True):
-                if index in entries:
-                    self.state[parameter] = entries[index]
+        self.state.update(entries)
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("options", "max_grad_norm", "tolerance", "share_work", "_warned", "_gauges")

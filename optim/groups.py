@@ -15,7 +15,7 @@ def param_groups(model: nn.Module, *, decay_vectors: bool = False) -> list[dict[
     - `embedding`: embeddings, learned tokens, a convolution that reads pixels, and the head.
     - `vector`: gains, biases and scalars. They get no weight decay unless `decay_vectors`.
 
-    Hidden weights stored as [experts, out, in] get a group of their own, marked `experts`.
+    A group is marked `experts` if its weights with three axes are [experts, out, in].
     Frozen parameters and empty groups are left out.
     """
     outer = _outer_weights(model)
@@ -27,14 +27,15 @@ def param_groups(model: nn.Module, *, decay_vectors: bool = False) -> list[dict[
             sorted_["vector"].append(parameter)
         else:
             sorted_["embedding" if parameter in outer else "hidden"].append(parameter)
-    stacked = expert_weights(model)
     groups = [
-        {"params": [p for p in parameters if role != "hidden" or p not in stacked], "role": role}
+        {"params": parameters, "role": role}
         | ({"weight_decay": 0.0} if role == "vector" and not decay_vectors else {})
         for role, parameters in sorted_.items()
     ]
-    experts = [parameter for parameter in sorted_["hidden"] if parameter in stacked]
-    groups.append({"params": experts, "role": "hidden", "experts": True})
+    if experts := expert_weights(model).intersection(hidden := sorted_["hidden"]):
+        kernels = [p for p in hidden if p.ndim == 3 and p not in experts]
+        groups[0] |= {"params": [p for p in hidden if p.ndim != 3 or p in experts], "experts": True}
+        groups.append({"params": kernels, "role": "hidden"})
     return [group for group in groups if group["params"]]
 
 

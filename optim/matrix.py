@@ -76,7 +76,11 @@ class MatrixDDC(DDC):
 
 def as_matrices(stacked: Tensor, settings: Settings) -> Tensor:
     """[matrices, rows, columns]: one for each expert, and a convolution as [out, in * kernel]."""
-    return stacked.flatten(0, -3) if settings.get("experts") else stacked.flatten(2)
+    return stacked.flatten(0, 1) if has_experts(stacked, settings) else stacked.flatten(2)
+
+
+def has_experts(stacked: Tensor, settings: Settings) -> bool:
+    return settings.get("experts", False) and stacked.ndim == 4
 
 
 def shared(settings: Settings, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .canonical import surveyed
 from .clock import Clock
 from .errors import GaugeError
-from .gauges import Action
+from .gauges import Action, Block
 from .rule import Rule, State
 from .stack import Stack
 from .state import Entries, OptimizerState, gauge_prefix, key_of, records_of
@@ -20,7 +20,12 @@ _FORMAT_1 = re.compile(r"(\[.*\])?[a-z_]+\d/\w+")
 _FORMAT_1_POINT = {"log_size": 0.0, "log_floor": -20.0}  # gains of 1, and no floor to speak of
 
 
-def adopt(saved: Entries, group: dict[str, Any], rule: Rule) -> Entries:
+def adopt_group(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A loaded group, with the settings that it lacks. Format 1 ran Newton-Schulz in float32."""
+    return own | ({"ns_precision": "float32"} if "ns_steps" in saved else {}) | saved
+
+
+def adopt(saved: Entries, parameter: Tensor, group: dict[str, Any], rule: Rule) -> Entries:
     """One parameter's loaded entries, or an error if they are another optimizer's."""
     coupled = group.get("weight_decay") and not group.get("decoupled_weight_decay", True)
     if group.get("amsgrad") or group.get("maximize") or coupled:
@@ -35,6 +40,12 @@ def adopt(saved: Entries, group: dict[str, Any], rule: Rule) -> Entries:
         key: value.clone() if isinstance(value, Tensor) and value._is_view() else value
         for key, value in saved.items()
     }
+    for span, _, name in (key.rpartition("/") for key in saved):
+        # Format 1 kept the momentum of a kernel, or of experts, flattened to a matrix.
+        if name == "momentum" and (momentum := entries[key_of(span, name)]).ndim < parameter.ndim:
+            block = Block.from_span(parameter, span)
+            if momentum.numel() == block.size:
+                entries[key_of(span, name)] = momentum.reshape(block.shape)
     return entries | {"step": int(saved.get("step", 0))}
 
 

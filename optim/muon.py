@@ -31,19 +31,19 @@ def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype | None = None
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     x = x.to(dtype or x.dtype)
 
-    def polynomial(gram: Tensor) -> Tensor:
-        result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        result.diagonal(dim1=1, dim2=2).add_(a)
-        return result
+    def terms(gram: Tensor) -> Tensor:
+        """`bG + cG^2`. The `a` is added inside products, which sum in float32."""
+        return torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
 
     run = GRAM_STEPS if columns >= 2 * rows else 1
     for left in range(steps, 0, -run):
-        gram = x @ x.mT
-        product = factor = polynomial(gram)
+        product = terms(gram := x @ x.mT)
+        if min(run, left) == 1:
+            x = torch.baddbmm(x, product, x, beta=a)
+            continue
+        product.diagonal(dim1=1, dim2=2).add_(a)
         for _ in range(min(run, left) - 1):
-            gram = factor @ gram @ factor
-            factor = polynomial(gram)
-            product = factor @ product
+            product = torch.baddbmm(product, terms(product @ gram @ product.mT), product, beta=a)
         x = product @ x
     return x.to(matrices.dtype)
 

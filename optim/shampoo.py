@@ -11,7 +11,7 @@ from .ddc import check_range
 from .errors import GaugeError
 from .gauges import Gauge
 from .linalg import inverse_root
-from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, shared
+from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, has_experts, shared
 from .rule import Settings, State
 
 
@@ -22,7 +22,7 @@ class Shampoo(MatrixRule):
         state = {}
         for name, side in _sides(as_matrices(like, settings), settings).items():
             root = torch.diag_embed(side.new_ones(side.shape[:2]))
-            root = root.unflatten(0, (len(like), -1)) if settings.get("experts") else root
+            root = root.unflatten(0, (len(like), -1)) if has_experts(like, settings) else root
             state |= {f"{name}_root": root, f"{name}_factor": torch.zeros_like(root)}
         return state
 

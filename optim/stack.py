@@ -63,6 +63,7 @@ def _in_place(slot: tuple[Block, ...], tensor: Tensor) -> Tensor | None:
     piece = slot[0]
     if len(slot) > 1 or not piece.is_plain or not tensor.is_contiguous():
         return None
+    tensor = tensor.detach()
     return tensor[None] if piece.cut is None else tensor[None, piece.cut.start : piece.cut.stop]
 
 

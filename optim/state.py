@@ -103,7 +103,8 @@ class StackState:
         if not self._stack.actions:
             return []
         weights, started = self._stack.copy_of_weights(), []
-        self.gauges = {action: action.start(weights) for action in self._stack.actions}
+        recorded = {action: action.start(weights) for action in self._stack.actions}
+        self.gauges = dict(recorded)
         paths = surveyed(self._stack.actions, weights)
         for action in reversed(self._stack.actions):
             fresh, prefix, first = self.gauges[action], gauge_prefix(action), action.members[0]
@@ -123,6 +124,12 @@ class StackState:
                     del slot[key]
             else:
                 started.append(action)
+            for name in own:
+                del saved[first.slot][prefix + name]
+        # A mode is read after other gauges' are removed, so it means something else without them.
+        if started or any("." in key for entries in saved for key in entries):
+            for action, own in self.gauges.items():
+                own |= {name: recorded[action][name] for name in own.keys() & {"mode"}}
         return started
 
     def _take_moments(self, slot: int, saved: State) -> State:
@@ -143,7 +150,8 @@ class StackState:
         )
         # Any other state, such as Shampoo's factors, cannot follow a change of coordinates.
         others = clock.rule.start(pieces[0].by_expert(like), clock.settings)
-        return moments | {n: t if converted else saved.get(n, t) for n, t in others.items()}
+        fitting = (n for n in others.keys() & saved if saved[n].shape == others[n].shape)
+        return moments | others | ({} if converted else {name: saved[name] for name in fitting})
 
 
 def recut_(entries: Entries, pieces: Sequence[Block], rule: Rule) -> None:

@@ -91,8 +91,9 @@ class Gauges(Sequence[Gauge]):
 
     def only(self, *kinds: str) -> "Gauges":
         """The gauges of the given kinds."""
-        if unknown := [kind for kind in kinds if kind not in KINDS]:
-            raise GaugeError(f"{unknown[0]!r} is not a kind of gauge: choose from {KINDS}.")
+        known = tuple(dict.fromkeys([*KINDS, *(gauge.kind for gauge in self)]))
+        if unknown := [kind for kind in kinds if kind not in known]:
+            raise GaugeError(f"{unknown[0]!r} is not a kind of gauge: choose from {known}.")
         return Gauges([gauge for gauge in self if gauge.kind in kinds], self._model)
 
     @property

@@ -71,7 +71,7 @@ class Scaling:
         if across is None:
             energy = member.total(squares)
         else:
-            energy = (across[:, None] @ (squares if member.axis else squares.mT))[:, 0]
+            energy = _weighted_sum(squares if member.axis else squares.mT, across)
         return energy if along is None else energy * along
 
     def _squared_factor(self, without: "Action", slot: int, axis: int) -> Tensor | None:
@@ -104,11 +104,19 @@ class Paths:
     """
 
     def __init__(self, weights: Tensors) -> None:
-        self.weights, squares = weights, dict[int, Tensor]()
+        self.weights, squares = weights, {}
         self.surveyed: dict[Action, Tensor] = {}
         self.forward = Scaling(weights, squares)
         self.backward = Scaling(weights, squares)
         self.leaving = Scaling(weights, squares)
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """A matrix product saves a pass over memory, but under TF32 it would blur every mode."""
+    on_host = rows.is_cpu and not torch.compiler.is_compiling()
+    if on_host and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # pyright: ignore[reportAttributeAccessIssue]
+        return (weights[:, None] @ rows)[:, 0]
+    return (weights[..., None] * rows).sum(1)
 
 
 def is_zero(log_norm: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from runs import finish, fit, refusal, small, start, summary, weights
 from gaugelab.cli import load_run
 from gaugelab.cli.files import FORMAT
 from gaugelab.cli.main import main
+from gaugelab.optim import canonical_weights
 
 KEPT = Path(__file__).resolve().parents[1] / "checkpoints"
 _THIN = [
@@ -61,8 +62,10 @@ def test_a_kept_checkpoint(path):
 
     # The step after the resume is the one that the writer took, which needs the moments.
     expected = torch.load(path.with_name("step-4.pt"), weights_only=True)[path.stem]
-    step = distance(checkpoint["state_dict"], expected)
-    assert distance(weights("run"), expected) < 0.02 * step
+    module = load_run("run").model
+    states = (checkpoint["state_dict"], weights("run"), expected)
+    before, found, expected = (canonical(module, state) for state in states)
+    assert (found - expected).norm() < 0.02 * (before - expected).norm()
 
 
 def test_a_sweep_of_format_1_opens_reports_resumes_and_knows_its_text(capsys):
@@ -88,8 +91,11 @@ def test_a_sweep_of_format_1_opens_reports_resumes_and_knows_its_text(capsys):
     assert list(load_run(folder).curves["val/loss"]) == [2, 4, 6]
 
 
-def distance(found, expected):
-    return torch.cat([(found[name] - value).flatten() for name, value in expected.items()]).norm()
+def canonical(module, state):
+    """Two formats may hold a chain of units at different points of one orbit."""
+    module.load_state_dict(state, strict=False)
+    values = canonical_weights(module.symmetries.only("rescale", "logit_shift"))
+    return torch.cat([values.get(p, p).detach().flatten() for p in module.network.parameters()])
 
 
 if __name__ == "__main__":

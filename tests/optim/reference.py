@@ -1,10 +1,12 @@
 """The method written out slowly and literally, in float64, with nothing from gaugelab.optim.
 
-`Reference` is the joint construction on an RMSNorm/ReLU transformer without biases, with the basis
-refreshed at every step. `log_norm_step` is the paper's update for one scale gauge.
+`Reference` is the joint construction on an RMSNorm/ReLU transformer without biases.
+`log_norm_step` is the paper's update for one scale gauge.
 """
 
 import torch
+
+FLOOR = 0.5
 
 
 class Adam:
@@ -58,8 +60,9 @@ class Shampoo(Muon):
 
 
 class Reference:
-    def __init__(self, model, hidden_rule, lr, decay):
+    def __init__(self, model, hidden_rule, lr, decay, refresh_every):
         self.model, self.lr, self.decay = model, lr, decay
+        self.refresh_every, self.count, self.grams = refresh_every, 0, {}
         self.hidden_rule, self.rules, self.bases = hidden_rule, {}, {}
         blocks = [f"blocks.{i}." for i in range(len(model.blocks))]
         self.heads = model.blocks[0].attention.heads
@@ -92,20 +95,27 @@ class Reference:
     def zero_grad(self):
         self.model.zero_grad()
 
-    def step(self):
-        w, g = self.read(lambda p: p), self.read(lambda p: p.grad)
-        w["head"] = w["head"] - w["head"].mean(0)
-
-        # 1. The frame: every weight is multiplied by `scale`, and its gradient divided.
+    def frame(self, w):
         scale = {name: torch.ones_like(weight) for name, weight in w.items()}
         for norm, readers in self.norms.items():
             scale[norm] /= w[norm].abs()
             for name in readers:
                 scale[name] *= w[norm].abs()
         for norm, up, down in self.units:
-            c = (-self.unit_mode(w, norm, up, down) / 2).exp()
+            incoming, outgoing = (w[up] * w[norm]).norm(dim=1), w[down].norm(dim=0)
+            c = ((incoming * outgoing) ** 2 + FLOOR**4) ** (1 / 4) / incoming
             scale[up] *= c[:, None]
             scale[down] /= c
+        return scale
+
+    def step(self):
+        w, g = self.read(lambda p: p), self.read(lambda p: p.grad)
+        w["head"] = w["head"] - w["head"].mean(0)
+
+        # 1. The frame: every weight is multiplied by `scale`, and its gradient divided.
+        self.refreshing = self.count % self.refresh_every == 0
+        self.count += 1
+        scale = self.frame(w) if self.refreshing else self.kept_frame
         w = {name: (1 - self.lr * self.decay) * w[name] * scale[name] for name in w}
         g = {name: g[name] / scale[name] for name in g}
 
@@ -120,9 +130,10 @@ class Reference:
         for pair in self.pairs:
             self.step_heads(pair, w, g, update)
 
-        # 3. Back out of the frame, and restore each mode.
-        w = {name: (w[name] - update[name]) / scale[name] for name in w}
-        w["head"] = w["head"] - w["head"].mean(0)
+        # 3. Back out of the frame, and restore each mode. The frame follows.
+        in_frame = {name: w[name] - update[name] for name in w}
+        in_frame["head"] = in_frame["head"] - in_frame["head"].mean(0)
+        w = {name: in_frame[name] / scale[name] for name in w}
         for norm, up, down in self.units:
             c = ((self.modes[norm, up, down] - self.unit_mode(w, norm, up, down)) / 2).exp()
             w[up], w[down] = w[up] * c[:, None], w[down] / c
@@ -131,6 +142,7 @@ class Reference:
             w[norm] = w[norm] * c
             for name in readers:
                 w[name] = w[name] / c
+        self.kept_frame = {name: in_frame[name] / w[name] for name in w}
         w["head"] = w["head"] + self.mean_row
         for name, parameter in self.model.named_parameters():
             parameter.data = w[name.removesuffix(".weight")]
@@ -140,7 +152,9 @@ class Reference:
             return x.T if name.endswith("output") else x
 
         weights = torch.cat([rows(name, w[name]) for name in pair], 1).chunk(self.heads)
-        grams = [head @ head.T for head in weights]
+        if self.refreshing:
+            self.grams[pair] = [head @ head.T for head in weights]
+        grams = self.grams[pair]
         basis = torch.block_diag(*[torch.linalg.eigh(gram)[1] for gram in grams])
         for name in pair:
             if isinstance(rule := self.rules[name], Adam):
@@ -156,7 +170,8 @@ class Reference:
             c, eye = u @ head.T, torch.eye(len(gram), dtype=gram.dtype)
             sylvester = torch.kron(eye, gram) + torch.kron(gram, eye)
             a = torch.linalg.solve(sylvester, (c - c.T).flatten()).view(c.shape)
-            horizontal.append(u - a @ head)
+            vertical = a @ head  # an older Gram matrix leaves its length to a line search
+            horizontal.append(u - (u * vertical).sum() / vertical.square().sum() * vertical)
         for name, part in zip(pair, torch.cat(horizontal).chunk(2, 1), strict=True):
             update[name] = rows(name, part)
 

@@ -166,7 +166,7 @@ def test_saved_state_continues_bit_for_bit(build, dtype):
     restored = fitted(build, resumed)
     restored.load_state_dict(torch.load(file, weights_only=True))
     tensors = [x for state in restored.state.values() for x in state.values() if torch.is_tensor(x)]
-    assert {tensor.dtype for tensor in tensors} == {torch.float32, torch.bool}
+    assert {tensor.dtype for tensor in tensors if tensor.is_floating_point()} == {torch.float32}
     train(resumed, restored, 6)
     assert same_weights(unbroken, resumed)
 

@@ -1,6 +1,7 @@
 """The optimizers against literal references, and against torch's own."""
 
 import copy
+from functools import partial
 
 import pytest
 import reference
@@ -17,19 +18,21 @@ def assert_same(a, b, atol=1e-10):
     torch.testing.assert_close(list(a.parameters()), list(b.parameters()), rtol=0, atol=atol)
 
 
+@pytest.mark.parametrize("refresh_every", [1, 5])
 @pytest.mark.parametrize(
     ("base", "rule"),
     [(DDCAdam, reference.Adam), (DDCMuon, reference.Muon), (DDCShampoo, reference.Shampoo)],
 )
-def test_all_gauges_at_once_follow_the_literal_construction(base, rule):
+def test_all_gauges_at_once_follow_the_literal_construction(base, rule, refresh_every):
     model = transformer(norm="rms", bias=False, width=8)
     gauges = gauges_of(model)
     for gauge in gauges:
         gauge.randomize_()
     literal = copy.deepcopy(model)
     groups = param_groups(model, decay_vectors=True)
-    train(model, base(groups, gauges, lr=1e-2, weight_decay=0.1, refresh_every=1), 12)
-    train(literal, reference.Reference(literal, rule, lr=1e-2, decay=0.1), 12)
+    train(model, base(groups, gauges, lr=1e-2, weight_decay=0.1, refresh_every=refresh_every), 12)
+    rule = partial(rule, refresh_every) if rule is reference.Shampoo else rule
+    train(literal, reference.Reference(literal, rule, 1e-2, 0.1, refresh_every), 12)
     assert_same(model, literal)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The least incoming norm at the canonical point. Balancing a small unit any further would take both
 # of its sides to the saddle at zero. A measurement takes no step, and so can go nearly all the way.
-FLOOR = 0.25
+FLOOR = 0.5
 MEASURED_FLOOR = 1e-9
 
 
@@ -53,11 +53,10 @@ class Rescale(Scale):
         """
         super().anchor_backward(scaling, state)
         outgoing = scaling.log_norm(self, self.consumers) - self.degree * scaling.logs[self]
-        squares = (2 * outgoing).masked_fill(scaling.unknown[self], -math.inf)
-        typical = (squares.logsumexp(1, True) - math.log(squares.shape[1])) / 2
-        depth = self._depth(scaling)
-        move = depth * _balanced(typical, depth * self.degree, state)
-        scaling.logs[self] = scaling.logs[self] + move * ~scaling.unknown[self]
+        depth, known = self._depth(scaling), ~scaling.unknown[self]
+        moves = depth * _balanced(outgoing, depth * self.degree, state) * known
+        mean = moves.sum(1, True) / known.sum(1, True).clamp_min(1)
+        scaling.logs[self] = scaling.logs[self] + mean * known
 
     def balance(self, scaling: Scaling, state: State) -> None:
         incoming, outgoing = (scaling.log_norm(self, s) for s in (self.producers, self.consumers))
