@@ -1,5 +1,6 @@
 """One step of each optimizer beside its peers, averaged over a refresh interval."""
 
+import io
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -53,18 +54,19 @@ def in_float32(make: Maker) -> Maker:
     return lambda model, lr: mock.patch.object(timm.optim.muon, name, wider)(make(model, lr))
 
 
-def peers(bfloat16: bool) -> dict[type, dict[str, Maker]]:
+def peers() -> dict[type, dict[str, Maker]]:
     found = {
         DDCAdam: {
             "torch AdamW": whole(torch.optim.AdamW),
             "torch AdamW, fused": whole(torch.optim.AdamW, fused=True),
         },
-        DDCMuon: {"timm Muon, float32": in_float32(beside_adamw(timm.optim.Muon, nesterov=True))},
+        DDCMuon: {
+            "torch Muon, bfloat16": beside_adamw(torch.optim.Muon),
+            "timm Muon, bfloat16": beside_adamw(timm.optim.Muon, nesterov=True),
+            "timm Muon, float32": in_float32(beside_adamw(timm.optim.Muon, nesterov=True)),
+        },
         DDCShampoo: {},
     }
-    if bfloat16:
-        found[DDCMuon]["timm Muon, bfloat16"] = beside_adamw(timm.optim.Muon, nesterov=True)
-        found[DDCMuon]["torch Muon, bfloat16"] = beside_adamw(torch.optim.Muon)
     if find_spec("heavyball"):  # `make gpu-check OFFLINE=1` may lack these two
         from heavyball import AdamW
 
@@ -101,6 +103,27 @@ def state_bytes(step: Step) -> int:
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
+def compare_resuming(title: str, model: nn.Module, gauges: Gauges) -> None:
+    """Read a saved state and take a step. The memory comes on top of the weights and gradients."""
+
+    def resume(make: Maker, file: io.BytesIO) -> None:
+        file.seek(0)
+        step = make(model, RATE)
+        step.__self__.load_state_dict(torch.load(file, weights_only=True))
+        step()
+
+    contenders = {}
+    for name, make in {
+        "torch AdamW": whole(torch.optim.AdamW),
+        "DDCAdam": ours(DDCAdam, gauges),
+    }.items():
+        (step := make(model, RATE))()
+        torch.save(step.__self__.state_dict(), file := io.BytesIO())
+        contenders[name] = partial(resume, make, file)
+    held = sum(2 * parameter.nbytes for parameter in model.parameters()) / 2**20
+    race(f"{title}, resuming beside {held:.0f} MB of weights and gradients", contenders, 0)
+
+
 def compare(
     title: str, model: nn.Module, inputs: Tensor, kinds: dict[type, dict[str, Maker]]
 ) -> None:
@@ -114,9 +137,12 @@ def compare(
         loss.backward()
 
     passes = race(f"{title}, a batch of {len(inputs)}", {"forward and backward": backward}, 2)
+    compare_resuming(title, model, gauges)
     for kind, makers in kinds.items():
         check_same_direction(kind, makers)
         everyone = makers | {kind.__name__: ours(kind, gauges)}
+        if kind is DDCMuon:
+            everyone["DDCMuon, float32"] = ours(kind, gauges, ns_precision="float32")
         steps = {name: make(model, RATE) for name, make in everyone.items()}
         rounds = 5 if kind is DDCAdam else 1
         seconds = race(f"{title}, a step", steps, rounds, REFRESH)[kind.__name__]
@@ -128,12 +154,8 @@ def compare(
 if __name__ == "__main__":
     torch.manual_seed(0)
     deep = Transformer(114, 3, 113, TransformerConfig(depth=24, norm="rms"))
-    compare("Depth 24, width 128", deep, torch.randint(113, (512, 3)), peers(bfloat16=True))
-    # On a CPU, a ViT's Shampoo takes minutes, and so may its bfloat16 Muon.
-    vit, kinds = (
-        timm.create_model("vit_small_patch16_224", num_classes=100),
-        peers(DEVICE.type == "cuda"),
-    )
-    if DEVICE.type == "cpu":
+    compare("Depth 24, width 128", deep, torch.randint(113, (512, 3)), peers())
+    vit, kinds = timm.create_model("vit_small_patch16_224", num_classes=100), peers()
+    if DEVICE.type == "cpu":  # a ViT's Shampoo takes minutes there
         del kinds[DDCShampoo]
     compare("ViT-S", vit, torch.randn(32 if DEVICE.type == "cpu" else 128, 3, 224, 224), kinds)
