@@ -149,7 +149,7 @@ class DDC(Optimizer):
         self._assumed: list[object] = []
         self._entries: list[object] = []
         # Under `torch.compile` only the step is traced. As a decorator this would slow the import.
-        self._prepare_eagerly = torch.compiler.disable(DDC._prepare)
+        self._prepare_eagerly: Callable[..., Any] = torch.compiler.disable(DDC._prepare)
 
     def _prepare(self) -> tuple[Plan, str, float | None]:
         """Set up if anything has changed, count the step, and refresh if that is due."""

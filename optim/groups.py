@@ -43,7 +43,9 @@ def expert_weights(model: nn.Module) -> set[Tensor]:
     """The parameters that hold several matrices: those with three axes, outside a convolution."""
     kernels = (nn.Conv1d, nn.ConvTranspose1d)
     in_kernels = {p for m in model.modules() if isinstance(m, kernels) for p in m.parameters()}
-    return {p for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1} - in_kernels
+    return {
+        p for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1 and p not in in_kernels
+    }
 
 
 def _outer_weights(model: nn.Module) -> set[Tensor]:

@@ -44,7 +44,7 @@ def drift(start: Origin, now: Sequence[Position]) -> dict[Kind, float]:
     Rotations have no mode. Theirs is the RMS angle, in radians, of the rotation that best aligns
     the heads with their start. Horizontal motion changes that too.
     """
-    changes = [
+    changes: list[tuple[Kind, Tensor]] = [
         (at.action.kind, at.action.drift(first, at)) for first, at in zip(start, now, strict=True)
     ]
     return _root_ratios((kind, x.square().nansum(), x.isfinite().sum()) for kind, x in changes)

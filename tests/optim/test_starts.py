@@ -20,6 +20,7 @@ from gaugelab.optim import (
     find_gauges,
     param_groups,
 )
+from gaugelab.optim.gauges import inputs, outputs, rescale
 
 LAYERS = {
     "outputs": ("down.weight", "output.weight"),
@@ -59,6 +60,14 @@ def test_twins_agree(base, layers, scale):
     assert twin_gap(started(layers, scale, torch.float64), build) < 1e-9
 
 
+def test_twins_agree_along_the_scales_of_a_fresh_lora_pair():
+    """Discovery gives a pair its rotations, which cannot be held together with these."""
+    model = started("lora", 0.0, torch.float64)
+    pairs = (model.blocks[0].mlp.up, model.blocks[0].mlp.down)
+    gauges = [rescale(outputs(pair.first), inputs(pair.second)) for pair in pairs]
+    assert twin_gap(model, partial(DDCAdam, lr=3e-3), gauges=gauges) < 1e-9
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("layers", "scale"), STARTS)
 def test_it_trains_as_well_as_under_adamw(layers, scale, dtype):
@@ -86,15 +95,15 @@ def test_it_trains_as_well_as_under_adamw(layers, scale, dtype):
 
 def test_a_chain_of_layers_behind_a_zero_head_is_exact_and_learns():
     layers = [module for _ in range(4) for module in (nn.Linear(8, 8), nn.ReLU())]
-    model, inputs = nn.Sequential(*layers, nn.Linear(8, 3)).double(), torch.randn(64, 8).double()
+    model, x = nn.Sequential(*layers, nn.Linear(8, 3)).double(), torch.randn(64, 8).double()
     nn.init.zeros_(model[-1].weight)
 
     def loss(model):
-        return F.cross_entropy(model(inputs), inputs[:, :3].argmax(1))
+        return F.cross_entropy(model(x), x[:, :3].argmax(1))
 
     peer = copy.deepcopy(model)
-    gauges, build = find_gauges(model, inputs, logits=True), partial(DDCAdam, lr=1e-2)
-    assert twin_gap(model, build, 50, gauges, loss, lambda m: m(inputs).log_softmax(1)) < 1e-9
+    gauges, build = find_gauges(model, x, logits=True), partial(DDCAdam, lr=1e-2)
+    assert twin_gap(model, build, 50, gauges, loss, lambda m: m(x).log_softmax(1)) < 1e-9
     assert loss(model) < 0.05 + train(peer, torch.optim.AdamW(peer.parameters(), 1e-2), 50, loss)
 
 
