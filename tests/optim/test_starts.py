@@ -148,6 +148,14 @@ def test_small_pretrained_gains_do_not_multiply_the_rate():
         find_gauges(model, TOKENS[:2], gain_size=0)
 
 
+def test_a_wide_norm_counts_no_more_than_a_narrow_one_towards_the_gain_size():
+    layers = [nn.RMSNorm(16), nn.Linear(16, 256), nn.Tanh(), nn.RMSNorm(256), nn.Linear(256, 3)]
+    nn.init.constant_(layers[0].weight, 1 / 4)
+    nn.init.constant_(layers[3].weight, 4)
+    gauges = find_gauges(nn.Sequential(*layers), torch.randn(8, 16)).only("norm_scale")
+    assert [gauge.action.gain_size for gauge in gauges] == [1, 1]
+
+
 @pytest.mark.parametrize("positions", ["learned", "rope"])
 def test_two_copies_of_one_function_have_equal_canonical_weights(positions):
     model = transformer(positions=positions)

@@ -167,8 +167,9 @@ def test_a_compiled_step_is_the_eager_one_and_is_traced_once(base, rate):
     torch.testing.assert_close(*([*m.parameters()] for m in models), rtol=0, atol=1e-10)
 
 
-def test_torch_has_the_private_functions_that_a_step_uses():
+def test_torch_has_the_private_functions_that_we_use():
     assert callable(torch._fused_adamw_)
     assert callable(torch._foreach_copy_)
     assert isinstance(torch.cpu._is_avx512_bf16_supported(), bool)
     assert torch.zeros(2, 2)[0]._is_view()
+    assert {"tree_leaves", "tree_map", "tree_map_only"} <= vars(torch.utils._pytree).keys()

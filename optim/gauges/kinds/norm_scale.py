@@ -105,7 +105,8 @@ class NormScale(Scale):
 def _typical_gain(gauges: Sequence[Gauge]) -> float:
     """The gains' geometric mean as a power of two, or 1 unless it is clearly far from that.
 
-    Random moves along the orbit change a mean of logarithms little, so twins read the same size.
+    Each norm counts once, however wide it is. Random moves along the orbit change a mean of
+    logarithms little, so twins read the same size.
     """
     sizes = []
     for gauge in gauges:
@@ -115,5 +116,6 @@ def _typical_gain(gauges: Sequence[Gauge]) -> float:
     if sum(map(len, sizes)) < 2:
         return 1.0
     logs = torch.cat(sizes).clamp_min(SMALLEST_GAIN**2).log2()
-    mean, error = float(logs.mean()), float(logs.std()) / len(logs) ** 0.5
+    shares = torch.cat([torch.ones_like(size) / len(size) for size in sizes]) / len(sizes)
+    mean, error = float(shares @ logs), float(logs.std() * shares.norm())
     return 2.0 ** round(mean) if abs(mean) > math.log2(NEAR_ONE) + 3 * error else 1.0
