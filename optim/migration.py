@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .canonical import surveyed
 from .clock import Clock
 from .errors import GaugeError
 from .gauges import Action, Block
 from .rule import Rule, State
 from .stack import Stack
-from .state import Entries, OptimizerState, gauge_prefix, key_of, records_of
+from .state import Entries, OptimizerState, fresh_states, gauge_prefix, key_of, records_of
 
 # Format 1 filed a gauge's state as `<span><kind><axis>/<entry>`, and recorded no coordinates.
 _FORMAT_1 = re.compile(r"(\[.*\])?[a-z_]+\d/\w+")
@@ -62,12 +61,7 @@ def upgrade_(stack: Stack, clocks: Sequence[Clock], state: OptimizerState) -> bo
     old = {action: _take_old_state(stack, action, state) for action in stack.actions}
     if not any(old.values()):
         return False
-    weights = stack.copy_of_weights()
-    fresh = {action: action.start(weights) for action in stack.actions}
-    paths = surveyed(stack.actions, weights)
-    for action in reversed(stack.actions):
-        own = fresh[action]
-        action.record_(paths, own)
+    for action, own in fresh_states(stack).items():
         if not old[action]:
             continue
         own |= {name: old[action][name] for name in own if name in old[action] and name != "mode"}

@@ -39,7 +39,6 @@ class StackState:
         moments: Each slot's rule's state, with its moments shaped like the slot.
         rules: Views of the same, as the rule sees them.
         gauges: Each gauge's state.
-        needs_refresh: Whether some gauge has no frame yet.
     """
 
     def __init__(self, stack: Stack, clocks: Sequence[Clock], state: OptimizerState) -> None:
@@ -47,7 +46,6 @@ class StackState:
         saved = [_stacked(slot, state) for slot in stack.slots]
         self.gauges: dict[Action, State] = {}
         self._started = self._take_gauges(saved)
-        self.needs_refresh = bool(self._started)
 
         self.moments, self.rules = [], []
         for slot, (pieces, clock) in enumerate(zip(stack.slots, clocks, strict=True)):
@@ -58,6 +56,11 @@ class StackState:
             self.rules.append(self.moments[-1] | by_expert)
         for action in stack.actions:
             action.derive_(self.gauges[action])
+
+    @property
+    def needs_refresh(self) -> bool:
+        """Whether some gauge has no frame yet."""
+        return bool(self._started)
 
     def file(self, state: OptimizerState) -> None:
         """Replace the pieces' entries by views of the stacked tensors."""
@@ -93,7 +96,7 @@ class StackState:
                 rule, moments = self._clocks[member.slot].rule, self.moments[member.slot]
                 if any(moments[name].any() for name in rule.moments):
                     _convert_(moments, rule, key, self.gauges[action][name], undo=False)
-        self._started, self.needs_refresh = [], False
+        self._started = []
 
     def _coordinates(self, action: Action) -> list[tuple[Member, str, str]]:
         return records_of(action, self._clocks)
@@ -102,13 +105,10 @@ class StackState:
         """Move each gauge's state out of `saved`. Returns the gauges that had to start anew."""
         if not self._stack.actions:
             return []
-        weights, started = self._stack.copy_of_weights(), []
-        recorded = {action: action.start(weights) for action in self._stack.actions}
+        recorded, started = fresh_states(self._stack), []
         self.gauges = dict(recorded)
-        paths = surveyed(self._stack.actions, weights)
         for action in reversed(self._stack.actions):
             fresh, prefix, first = self.gauges[action], gauge_prefix(action), action.members[0]
-            action.record_(paths, fresh)
             own = {
                 k.removeprefix(prefix): v
                 for k, v in saved[first.slot].items()
@@ -152,6 +152,16 @@ class StackState:
         others = clock.rule.start(pieces[0].by_expert(like), clock.settings)
         fitting = (n for n in others.keys() & saved if saved[n].shape == others[n].shape)
         return moments | others | ({} if converted else {name: saved[name] for name in fitting})
+
+
+def fresh_states(stack: Stack) -> dict[Action, State]:
+    """Each gauge's state with no frame yet, holding the mode that the weights have now."""
+    weights = stack.copy_of_weights()
+    states = {action: action.start(weights) for action in stack.actions}
+    paths = surveyed(stack.actions, weights)
+    for action in reversed(stack.actions):
+        action.record_(paths, states[action])
+    return states
 
 
 def recut_(entries: Entries, pieces: Sequence[Block], rule: Rule) -> None:
