@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
 from gaugelab.optim import find_gauges, param_groups
@@ -61,3 +62,18 @@ def twin_gap(model, build, steps=50, gauges=None, loss=loss_of, outputs=log_prob
 
 def same_weights(a, b):
     return all(torch.equal(p, q) for p, q in zip(a.parameters(), b.parameters(), strict=True))
+
+
+class Operations(TorchDispatchMode):
+    """The `names` of all operations, and of the `launches` that would be work for a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.launches = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(name := func.overloadpacket.__name__)
+        is_free = func.is_view or "empty" in name or name in ("_unsafe_view", "lift_fresh")
+        if func.namespace == "aten" and not is_free:
+            self.launches.append(name)
+        return func(*args, **(kwargs or {}))

@@ -43,6 +43,7 @@ def test_every_experts_units_are_found_and_twins_agree(base):
 @pytest.mark.parametrize("base", [DDCMuon, DDCShampoo])
 def test_a_matrix_rule_steps_each_expert_as_a_matrix_of_its_own(base):
     model = Mixture().double()
+    before = model.down.detach().clone()
     apart = [matrix.detach().clone().requires_grad_() for matrix in model.down]
     groups = [{"params": apart, "role": "hidden"}]
     optimizers = [base(param_groups(model), [], lr=0.1), base(groups, [], lr=0.1)]
@@ -51,4 +52,5 @@ def test_a_matrix_rule_steps_each_expert_as_a_matrix_of_its_own(base):
             parameter.grad = grad.clone()
         for optimizer in optimizers:
             optimizer.step()
+    assert (model.down - before).abs().max() > 0.1
     torch.testing.assert_close(model.down, torch.stack(apart), rtol=0, atol=1e-12)

@@ -9,8 +9,7 @@ import timm
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from twins import gauges_of, loss_of, same_weights, train, transformer
+from twins import Operations, gauges_of, loss_of, same_weights, train, transformer
 
 from gaugelab.optim import (
     DDCAdam,
@@ -135,16 +134,6 @@ def test_state_on_a_vit_small_is_within_a_tenth_of_adamws():
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
     adamw = 2 * sum(parameter.nbytes for parameter in model.parameters())
     assert adamw <= sum(storages.values()) <= 1.1 * adamw
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
 
 
 def operations_of_a_step(base, number, **shape):

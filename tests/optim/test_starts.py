@@ -7,7 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from twins import TARGETS, TOKENS, gauges_of, log_probabilities, train, transformer, twin_gap
+from twins import (
+    TARGETS,
+    TOKENS,
+    gauges_of,
+    log_probabilities,
+    loss_of,
+    train,
+    transformer,
+    twin_gap,
+)
 
 from gaugelab.callbacks.measures.drift import drift, origin, positions
 from gaugelab.optim import (
@@ -110,11 +119,12 @@ def test_a_chain_of_layers_behind_a_zero_head_is_exact_and_learns():
 def test_modes_are_held_at_every_step_between_refreshes():
     model = transformer()
     optimizer = DDCAdam(param_groups(model), gauges_of(model), lr=1e-2)
-    start = origin(positions(optimizer.gauges))
+    start, before = origin(positions(optimizer.gauges)), loss_of(model)
     for _ in range(12):
         train(model, optimizer, 1)
         found = drift(start, positions(optimizer.gauges))
         assert max(value for kind, value in found.items() if "rotation" not in kind) < 1e-13
+    assert loss_of(model) < before - 0.01
 
 
 def test_small_pretrained_gains_do_not_multiply_the_rate():

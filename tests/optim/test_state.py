@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from twins import gauges_of, loss_of, same_weights, train, transformer
+from twins import gauges_of, log_probabilities, loss_of, same_weights, train, transformer
 
 from gaugelab.optim import DDCAdam, DDCMuon, GaugeError, param_groups
 
@@ -79,9 +79,11 @@ def test_a_state_without_gauges_is_converted_under_them(first):
     load(ours, saved(earlier))
     always = DDCAdam(peer.parameters(), peer_gauges.only("rescale", "norm_scale"), lr=0.0)
     feed(always, peer, grads, 20)
+    before = log_probabilities(model)
     for optimizer, its_model in ((ours, model), (always, peer)):
         optimizer.param_groups[0]["lr"] = 1e-2
         feed(optimizer, its_model, grads, 1)
+    assert (log_probabilities(model) - before).abs().max() > 0.01
     torch.testing.assert_close([*model.parameters()], [*peer.parameters()], rtol=0, atol=1e-9)
 
 
@@ -124,10 +126,10 @@ def test_moments_that_cannot_be_converted_are_refused():
 def test_clearing_the_state_is_a_fresh_start(base):
     model = transformer()
     optimizer = base(param_groups(model), gauges_of(model))
-    train(model, optimizer, 4)
+    before = train(model, optimizer, 4)
     peer, gauges = copy.deepcopy((model, optimizer.gauges))
     optimizer.state.clear()
-    train(model, optimizer, 4)
+    assert train(model, optimizer, 4) < before - 1e-3
     train(peer, fresh := base(param_groups(peer), gauges), 4)
     assert same_weights(model, peer)
     torch.testing.assert_close(

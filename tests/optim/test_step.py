@@ -8,8 +8,7 @@ import timm
 import torch
 from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from twins import gauges_of, log_probabilities, loss_of, train, transformer
+from twins import Operations, gauges_of, log_probabilities, loss_of, train, transformer
 
 from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
 from gaugelab.optim.muon import newton_schulz
@@ -58,9 +57,10 @@ def test_adam_beside_a_matrix_rule_is_adamw_at_its_own_rate_in_decay_too(base):
 
 def test_torchs_fused_kernel_in_float32_follows_the_formula_in_float64():
     exact = transformer(norm="rms", bias=False)
-    rounded = copy.deepcopy(exact).float()
+    rounded, before = copy.deepcopy(exact).float(), loss_of(exact)
     for model in (exact, rounded):
         train(model, DDCAdam(param_groups(model), gauges_of(model), weight_decay=1.0), 12)
+    assert loss_of(exact) < before - 0.01
     found = log_probabilities(rounded).double()
     torch.testing.assert_close(found, log_probabilities(exact), rtol=0, atol=2e-4)
 
@@ -118,30 +118,16 @@ def test_tf32_rounds_the_update_and_not_the_weights(vertical):
     assert 0 < (moves[0] - moves[1]).norm() < 0.05 * moves[0].norm()
 
 
-class Operations(TorchDispatchMode):
-    """The names of the operations that would launch work on a device, or wait for it."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        if not (func.is_view or "empty" in name or name in ("_unsafe_view", "lift_fresh")):
-            self.names += [name] * (func.namespace == "aten")
-        return func(*args, **kwargs or {})
-
-
 def test_an_ordinary_step_on_a_deep_vit_is_few_operations_and_reads_no_value():
     model = timm.create_model("vit_tiny_patch16_224", img_size=32, num_classes=10, embed_dim=48)
     inputs = torch.randn(2, 3, 32, 32)
     optimizer = DDCAdam(param_groups(model), find_gauges(model, inputs, logits=True))
     model(inputs).log_softmax(1)[0, 0].backward()
     optimizer.step()
-    with Operations() as operations:
+    with Operations() as seen:
         optimizer.step()
-    assert 100 < len(operations.names) <= 300
-    assert not {"_local_scalar_dense", "nonzero", "equal", "_linalg_eigh"} & {*operations.names}
+    assert 100 < len(seen.launches) <= 300
+    assert not {"_local_scalar_dense", "nonzero", "equal", "_linalg_eigh"} & {*seen.names}
 
 
 @pytest.mark.parametrize("rate", [float, torch.tensor])
@@ -154,6 +140,7 @@ def test_a_compiled_step_is_the_eager_one_and_is_traced_once(base, rate):
     torch.compiler.reset()
     models, traced_at = [transformer(depth=1)], []
     models.append(copy.deepcopy(models[0]))
+    before = loss_of(models[0])
     for model, compiled in zip(models, (False, True), strict=True):
         optimizer = base(param_groups(model), gauges_of(model), lr=rate(1e-2), refresh_every=4)
         schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -164,6 +151,7 @@ def test_a_compiled_step_is_the_eager_one_and_is_traced_once(base, rate):
             step()
             schedule.step()
     assert traced_at == [0]
+    assert loss_of(models[1]) < before - 0.01
     torch.testing.assert_close(*([*m.parameters()] for m in models), rtol=0, atol=1e-10)
 
 
