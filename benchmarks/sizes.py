@@ -19,10 +19,11 @@ from timing import DEVICE, race
 from gaugelab.callbacks import fisher_spectrum
 from gaugelab.cli import load_run
 from gaugelab.cli.main import main
-from gaugelab.cli.sweeps.index import write_index, write_tables
+from gaugelab.cli.sweeps.index import read_runs, write_index
 from gaugelab.cli.sweeps.plan import Job
+from gaugelab.cli.sweeps.tables import write_tables
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
+from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges, param_groups
 
 NUMBERS = count()
 
@@ -75,7 +76,7 @@ def folders() -> None:
         for job in jobs:
             shutil.copytree("one", out / job.name)
         write_index(out, jobs, [])
-        work[f"a sweep's tables, {size} runs"] = partial(write_tables, out, jobs, [])
+        work[f"a sweep's tables, {size} runs"] = lambda out=out: write_tables(out, read_runs(out))
         work[f"report, {size} runs"] = partial(command, "report", str(out))
     race("Reading `ordinal` runs", work, rounds=0)
     start = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
@@ -102,7 +103,7 @@ def gpt2_size() -> None:
     }
     race("GPT-2's size, 163 million parameters", work, rounds=0)
     optimizers = {"AdamW": torch.optim.AdamW(model.parameters(), lr=1e-9)}
-    for kind in (DDCAdam, DDCMuon, DDCShampoo):
+    for kind in (DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon):
         optimizers[kind.__name__] = kind(param_groups(model), gauges, lr=1e-9)
     race("The same, a step between refreshes", {k: o.step for k, o in optimizers.items()}, rounds=1)
 

@@ -6,7 +6,7 @@ from .curves import training_curves
 from .fisher import layer_profiles, order_table, spectral_density
 from .latent import angle_history, prototype_ring
 from .ordinal import distance_effect, number_line
-from .spread import spread_over_seeds
+from .spread import search_profile, spread_over_seeds
 from .style import save, write
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "order_table",
     "prototype_ring",
     "save",
+    "search_profile",
     "singular_vectors",
     "spectra",
     "spectral_density",

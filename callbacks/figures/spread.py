@@ -1,4 +1,4 @@
-"""One quantity under several settings, with its spread over seeds."""
+"""One quantity under several settings: through training, or against an option."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,8 @@ from itertools import cycle
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from .style import PALETTE, WIDTH, styled
 
@@ -42,12 +44,43 @@ def spread_over_seeds(settings: Mapping[str, Sequence[Curve]], quantity: str) ->
     axis.minorticks_off()
     axis.set_xlabel("step")
     axis.set_title(quantity, loc="left", parse_math=False)
-    if named and lines:
+    if named:
+        _add_legend(figure, lines)
+    return figure
+
+
+@styled
+def search_profile(
+    variants: Mapping[str, Mapping[float, float]], option: str, quantity: str
+) -> Figure:
+    """A quantity against an option such as the rate. Each variant's first point gets a ring."""
+    named = len(variants) > 1
+    figure = Figure(figsize=(WIDTH / 2, 2.2 + 0.16 * len(variants) * named))
+    axis, lines = figure.subplots(), {}
+    for (name, points), colour in zip(variants.items(), cycle(PALETTE), strict=False):
+        if points:
+            (lines[name],) = axis.plot(
+                *zip(*sorted(points.items()), strict=True), ".-", color=colour
+            )
+            axis.plot(*next(iter(points.items())), "o", color=colour, fillstyle="none", ms=8)
+    if axis.dataLim.x1 > 3 * axis.dataLim.x0 > 0:
+        axis.set_xscale("log")
+        axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.xaxis.set_major_formatter("{x:g}")
+    axis.minorticks_off()
+    axis.set_xlabel(option, parse_math=False)
+    axis.set_title(quantity, loc="left", parse_math=False)
+    if named:
+        _add_legend(figure, lines)
+    return figure
+
+
+def _add_legend(figure: Figure, lines: Mapping[str, Line2D]) -> None:
+    if lines:
         labels = [textwrap.shorten(name, 60, placeholder="…") for name in lines]
         legend = figure.legend(lines.values(), labels, loc="outside lower left", labelspacing=0.2)
         for text in legend.get_texts():
             text.set_parse_math(False)
-    return figure
 
 
 def _thin(steps: list[int]) -> list[int]:

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from ...callbacks import figures
 from ..errors import RunWarning
 from ..runs.events import Curves
-from .statistics import Estimate, wilson
-from .study import Setting
+from ..sweeps.statistics import Estimate, wilson
+from ..sweeps.study import Setting, axes_of, by_variant
 
 _DETAILS = re.compile(r"(?!gauge/).*/.*/.*|fisher/(lambda_\d+|residual|trace_error|cells)")
 
@@ -41,6 +42,25 @@ def render(drawn: list[Setting], asked: list[str], **contents: Any) -> tuple[str
     return html, notes
 
 
+def profiles(settings: list[Setting], tag: str, better: str) -> Iterator[tuple[str, bytes]]:
+    """An SVG for each numeric option of the grid: the best `tag` at each value, by variant."""
+    lines: dict[str, dict[str, dict[float, float]]] = {}  # by option, variant and value
+    for variant in by_variant(settings):
+        for option, axis in axes_of(variant).items():
+            line = lines.setdefault(option, {}).setdefault(variant[0].labels.get("variant", ""), {})
+            for setting in sorted(variant, key=lambda setting: setting.rank(tag, better)):
+                if found := setting.estimate(tag):
+                    line.setdefault(axis.number_of(setting.value(option)), found.mean)
+    for option, variants in lines.items():
+        yield option, _svg(figures.search_profile(variants, option, tag))
+
+
+def _svg(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    figures.write(figure, picture, "svg")
+    return picture.getvalue()
+
+
 def _environment() -> Environment:
     loader = FileSystemLoader(Path(__file__).parent)
     environment = Environment(
@@ -63,9 +83,7 @@ def _plots(runs: dict[str, list[Curves]], asked: list[str]) -> Iterator[tuple[st
     first = [*asked, "val/accuracy", "val/loss", "train/accuracy", "train/loss"]
     for tag in dict.fromkeys(tag for tag in [*first, *sorted(tags)] if tag in tags):
         lines = {name: [c[tag] for c in seeds if tag in c] for name, seeds in runs.items()}
-        picture = io.BytesIO()
-        figures.write(figures.spread_over_seeds(lines, tag), picture, "svg")
-        yield tag, picture.getvalue()
+        yield tag, _svg(figures.spread_over_seeds(lines, tag))
 
 
 def _options(settings: list[Setting]) -> dict[str, list[Any]]:

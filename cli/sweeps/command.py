@@ -16,38 +16,71 @@ from ..runs.guard import SIGNALS
 from .checks import check_earlier_runs, check_folder, check_labels
 from .index import read_runs, write_index
 from .local import run_here
-from .plan import Job, read_plan
+from .plan import Job, Plan, read_plan
+from .rounds import further_rounds, outcomes
 from .tables import TABLES, write_tables
 
 
 def run_sweep(args: Sequence[str]) -> None:
     given, options = _parse(args)
-    jobs, out = read_plan(given.sweep, options), Path(given.out).expanduser()
+    plan, out = read_plan(given.sweep, options), Path(given.out).expanduser()
     quieten()
     check_folder(out)
-    check_labels(jobs)
-    finished = check_earlier_runs(jobs, out)
-    waiting, failed = [job for job in jobs if job.name not in finished], []
+    check_labels(plan.jobs)
+    finished = check_earlier_runs(plan.jobs, out)
 
+    sweep = _Sweep(plan, out, given)
     with locked(out), _exiting_on_signals():
         (out / "logs").mkdir(exist_ok=True)
-        with closing(_start(waiting, out, given, len(jobs))) as endings:
-            write_index(out, jobs, failed)
-            if finished:
-                say(f"{len(finished)}/{len(jobs)}", "had finished already")
-            for done, (job, succeeded) in enumerate(endings, len(finished) + 1):
-                if not succeeded:
-                    failed.append(job.name)
-                    write_index(out, jobs, failed)
-                ending = job.name if succeeded else f"{job.name}  {_why(job, out)}"
-                say(f"{done}/{len(jobs)}", ending)
+        sweep.run(plan.jobs, finished)
+        for jobs in further_rounds(plan, out):
+            sweep.run(jobs, check_earlier_runs(jobs, out))
+        sweep.write_index()
         write_tables(out, read_runs(out))
+    for label, text in outcomes(plan, out):
+        say(label, text)
     say("results", ", ".join(str(out / name) for name in TABLES))
     say("report", f"gaugelab report {shlex.quote(str(out))}")
-    if failed:
+    if sweep.failed:
         raise RunError(
-            f"{len(failed)} of {len(jobs)} runs failed; their output is in {out / 'logs'}."
+            f"{len(sweep.failed)} of {len(sweep.jobs)} runs failed; their output is in "
+            f"{out / 'logs'}."
         )
+
+
+class _Sweep:
+    """The runs so far. They come in rounds: the grid, and then what refines it."""
+
+    def __init__(self, plan: Plan, out: Path, given: Namespace) -> None:
+        self.jobs: list[Job] = []
+        self.failed: list[str] = []
+        self._plan, self._out, self._given = plan, out, given
+
+    def run(self, jobs: list[Job], finished: set[str]) -> None:
+        self.jobs += jobs
+        waiting, total = [job for job in jobs if job.name not in finished], len(self.jobs)
+        if finished:
+            say(f"{total - len(waiting)}/{total}", "had finished already")
+        if not waiting:
+            return
+        with closing(self._start(waiting)) as endings:
+            self.write_index()
+            for done, (job, succeeded) in enumerate(endings, total - len(waiting) + 1):
+                if not succeeded:
+                    self.failed.append(job.name)
+                    self.write_index()
+                ending = job.name if succeeded else f"{job.name}  {_why(job, self._out)}"
+                say(f"{done}/{total}", ending)
+
+    def write_index(self) -> None:
+        write_index(self._out, self.jobs, self.failed, self._plan.refinement)
+
+    def _start(self, jobs: list[Job]) -> Generator[tuple[Job, bool]]:
+        if self._given.slurm is None:
+            return run_here(jobs, self._out, self._given.jobs, len(self._plan.jobs))
+        from .slurm import run_on_slurm  # submitit is an extra
+
+        return run_on_slurm(jobs, self._out, self._given.jobs, self._given.slurm)
 
 
 def _parse(args: Sequence[str]) -> tuple[Namespace, list[str]]:
@@ -64,14 +97,6 @@ def _parse(args: Sequence[str]) -> tuple[Namespace, list[str]]:
     if given.jobs is not None and given.jobs < 1:
         raise RunError(f"--jobs must be positive, not {given.jobs}.")
     return given, options
-
-
-def _start(jobs: list[Job], out: Path, given: Namespace, total: int) -> Generator[tuple[Job, bool]]:
-    if given.slurm is None or not jobs:
-        return run_here(jobs, out, given.jobs, total)
-    from .slurm import run_on_slurm  # submitit is an extra
-
-    return run_on_slurm(jobs, out, given.jobs, given.slurm)
 
 
 @contextmanager

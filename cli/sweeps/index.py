@@ -16,6 +16,7 @@ from ..runs.headlines import Metrics
 from ..runs.identity import CIRCUMSTANCES, LOCATIONS, Identity, is_within, outermost
 from ..yaml_files import by_option, load_yaml
 from .plan import Job, as_text
+from .search import Refinement
 
 INDEX = "sweep.json"
 DATA_LABEL = "data_hash"
@@ -58,11 +59,20 @@ class SweepRun:
         return tuple(item for item in self.labels.items() if item[0] != "seed")
 
 
-def write_index(out: Path, jobs: list[Job], failed: Iterable[str]) -> None:
+def write_index(
+    out: Path, jobs: list[Job], failed: Iterable[str], refinement: Refinement | None = None
+) -> None:
     """Which runs make up the sweep. A report can be made from this while they are going."""
     failed = set(failed)
     runs = [{"name": job.name, "labels": job.labels, "failed": job.name in failed} for job in jobs]
-    write_json(out / INDEX, {"format": FORMAT, "runs": runs})
+    ranking = {"by": refinement.by, "better": refinement.better} if refinement else {}
+    write_json(out / INDEX, {"format": FORMAT, "runs": runs} | ranking)
+
+
+def read_ranking(out: Path) -> tuple[str | None, str | None]:
+    """The `by` and `better` with which the sweep was refined, if it was."""
+    index = read_json(out / INDEX) if (out / INDEX).is_file() else {}
+    return index.get("by"), index.get("better")
 
 
 def read_index(out: Path) -> list[dict[str, Any]]:
@@ -86,6 +96,13 @@ def read_runs(out: Path) -> list[SweepRun]:
     ]
 
 
+def read_label(text: str) -> Any:
+    try:
+        return load_yaml(text)
+    except YAMLError:
+        return text
+
+
 def _resolved_labels(run: SweepRun) -> dict[str, str]:
     labels, options = dict(run.labels), run.identity.options if run.identity else {}
     for key, text in run.labels.items():
@@ -97,10 +114,7 @@ def _resolved_labels(run: SweepRun) -> dict[str, str]:
 
 def _agrees(text: str, resolved: Any) -> bool:
     """Whether a label is another spelling of the value, as `1e-3` or a class's short name is."""
-    try:
-        typed = load_yaml(text)
-    except YAMLError:
-        typed = text
+    typed = read_label(text)
     if isinstance(typed, dict | list):
         return True  # the parser completes these, and `check_labels` has seen them hold
     if isinstance(resolved, str):

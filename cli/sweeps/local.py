@@ -21,7 +21,7 @@ from .plan import Job
 def run_here(
     jobs: list[Job], out: Path, slots: int | None, total: int
 ) -> Generator[tuple[Job, bool]]:
-    """Each job as it ends, and whether it succeeded. The whole sweep has `total` runs."""
+    """Each job as it ends, and whether it succeeded. The sweep's grid has `total` runs."""
     gpus = [str(index) for index in range(torch.cuda.device_count())]
     if gpus and "CUDA_VISIBLE_DEVICES" in os.environ:
         gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
@@ -30,6 +30,8 @@ def run_here(
     )
     # Not by the number of runs left: the thread count changes a run's round-off.
     threads = max(1, cores // (slots or min(total, len(gpus) or cores)))
+    if "OMP_NUM_THREADS" in os.environ:
+        threads = min(threads, torch.get_num_threads())
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gaugelab.cli.runs.command", "torch._dynamo"])
 

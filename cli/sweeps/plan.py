@@ -5,6 +5,7 @@ import math
 import re
 from collections import ChainMap
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import yaml
 from ... import configs
 from ..errors import RunError
 from ..yaml_files import find_file, read_mapping, refuse_repeated_options
+from .search import Point, Refinement, read_refinement
 
 MAX_RUNS = 10_000
-_KEYS = ("config", "seeds", "options", "grid", "variants")
+_KEYS = ("config", "seeds", "options", "grid", "variants", "refine")
 _SET_BY_THE_SWEEP = {
     "seed_everything": "list the seeds under `seeds`",
     "seed": "list the seeds under `seeds`",
@@ -56,28 +58,83 @@ def words(labels: dict[str, str]) -> list[str]:
     ]
 
 
-def read_plan(sweep: str, options: list[str]) -> list[Job]:
-    """Every variant at every grid point with every seed; `options` go to each, last."""
-    path = find_file(sweep, configs.SWEEPS)
-    plan = read_mapping(path)
-    seeds, common, variants, grid = _sections(plan, sweep)
-    jobs = []
-    for name, *values in product(variants or [None], *grid.values()):
-        point = dict(zip(grid, values, strict=True))
-        layers = [common, variants.get(name) or {}, point]
-        config = ChainMap(*reversed(layers), plan).get("config")
+@dataclass(frozen=True)
+class Variant:
+    """Options that change together, and the grid on which they run. A lone one has no name."""
+
+    name: str | None
+    options: Options
+    grid: dict[str, list[Any]]
+
+    @property
+    def points(self) -> list[Point]:
+        return [
+            dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values())
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A sweep file. `common` is overlaid by a variant, its grid, and then the `command_line`."""
+
+    path: Path
+    seeds: list[int]
+    common: Options
+    variants: list[Variant]
+    refinement: Refinement | None
+    command_line: list[str]
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        """Every variant at every point of its grid, with every seed."""
+        return [job for v in self.variants for point in v.points for job in self.jobs_at(v, point)]
+
+    def jobs_at(self, variant: Variant, point: Point) -> list[Job]:
+        layers = [self.common, variant.options, point]
+        config = ChainMap(*reversed(layers)).get("config")
         if not isinstance(config, str):
-            raise RunError(f"{sweep}: `config` must name a shipped config or a file.")
+            raise RunError(f"{self.path}: `config` must name a shipped config or a file.")
         # Every layer is passed on whole, so they overlay each other as options always do.
         args = [word for layer in layers for word in _as_options(layer)]
-        args = ["-c", _config(config, path.parent), *args]
-        for seed in seeds:
-            labels = ({"variant": name} if variants else {}) | point | {"seed": seed}
-            labels = {str(key): as_text(value) for key, value in labels.items()}
-            jobs.append(Job(labels, [*args, f"--seed_everything={seed}", *options]))
-    if len({job.name for job in jobs}) < len(jobs):
+        args = ["-c", _config(config, self.path.parent), *args]
+        named = {} if variant.name is None else {"variant": variant.name}
+        labels = named | {str(key): as_text(value) for key, value in point.items()}
+        return [
+            Job(
+                labels | {"seed": str(seed)},
+                [*args, f"--seed_everything={seed}", *self.command_line],
+            )
+            for seed in self.seeds
+        ]
+
+
+def read_plan(sweep: str, options: list[str]) -> Plan:
+    """A shipped sweep or a file; `options` go to each of its runs, last."""
+    path = find_file(sweep, configs.SWEEPS)
+    contents = read_mapping(path)
+    if unknown := [key for key in contents if key not in _KEYS]:
+        raise RunError(f"{sweep}: {unknown[0]!r} is not one of {', '.join(_KEYS)}.")
+    seeds, common = contents.get("seeds", [0]), contents.get("options") or {}
+    if not (_is_list(seeds) and all(type(seed) is int for seed in seeds)):
+        raise RunError(f"{sweep}: `seeds` must be a list of integers, such as [0, 1, 2].")
+    if not isinstance(common, dict):
+        raise RunError(f"{sweep}: `options` must give each option one value.")
+    variants = _variants(contents, sweep)
+    for layer in (common, *(part for v in variants for part in (v.options, v.grid))):
+        refuse_repeated_options(layer, sweep)
+        if taken := [key for key in layer if key in _SET_BY_THE_SWEEP]:
+            raise RunError(f"{sweep} cannot set {taken[0]}: {_SET_BY_THE_SWEEP[taken[0]]}.")
+
+    refinement = read_refinement(contents.get("refine"), [v.grid for v in variants], sweep)
+    most = refinement.max_settings if refinement else 0
+    total = len(seeds) * sum(max(most, math.prod(map(len, v.grid.values()))) for v in variants)
+    if total > MAX_RUNS:
+        raise RunError(f"{sweep} has up to {total:,} runs, and the limit is {MAX_RUNS:,}.")
+    common = {"config": contents.get("config")} | common
+    plan = Plan(path, seeds, common, variants, refinement, options)
+    if len({job.name for job in plan.jobs}) < len(plan.jobs):
         raise RunError(f"{sweep} lists a seed or a value twice.")
-    return jobs
+    return plan
 
 
 def as_text(value: Any) -> str:
@@ -87,31 +144,18 @@ def as_text(value: Any) -> str:
     return yaml.safe_dump([value], default_flow_style=True, width=math.inf).strip()[1:-1]
 
 
-def _sections(
-    plan: dict[str, Any], sweep: str
-) -> tuple[list[int], Options, dict[Any, Options], Options]:
-    """The file's seeds, options, variants and grid."""
-    if unknown := [key for key in plan if key not in _KEYS]:
-        raise RunError(f"{sweep}: {unknown[0]!r} is not one of {', '.join(_KEYS)}.")
-    seeds = plan.get("seeds", [0])
-    common, variants, grid = (plan.get(key) or {} for key in ("options", "variants", "grid"))
-    if not (_is_list(seeds) and all(type(seed) is int for seed in seeds)):
-        raise RunError(f"{sweep}: `seeds` must be a list of integers, such as [0, 1, 2].")
-    if not (isinstance(grid, dict) and all(map(_is_list, grid.values()))):
-        raise RunError(f"{sweep}: `grid` must give each option a list of values.")
-    if not isinstance(common, dict):
-        raise RunError(f"{sweep}: `options` must give each option one value.")
-    if not (
-        isinstance(variants, dict) and all(isinstance(v or {}, dict) for v in variants.values())
-    ):
+def _variants(contents: dict[str, Any], sweep: str) -> list[Variant]:
+    """A variant's own `grid` adds options to the sweep's, or gives one of those other values."""
+    named = contents.get("variants") or {}
+    if not (isinstance(named, dict) and all(isinstance(v or {}, dict) for v in named.values())):
         raise RunError(f"{sweep}: `variants` must give each name a mapping of options.")
-    if (total := math.prod(map(len, [seeds, variants or [None], *grid.values()]))) > MAX_RUNS:
-        raise RunError(f"{sweep} has {total:,} runs, and the limit is {MAX_RUNS:,}.")
-    for layer in filter(None, (common, *variants.values(), grid)):
-        refuse_repeated_options(layer, sweep)
-        if taken := [key for key in layer if key in _SET_BY_THE_SWEEP]:
-            raise RunError(f"{sweep} cannot set {taken[0]}: {_SET_BY_THE_SWEEP[taken[0]]}.")
-    return seeds, common, variants, grid
+    variants = []
+    for name, options in [(as_text(n), dict(v or {})) for n, v in named.items()] or [(None, {})]:
+        shared, own = contents.get("grid") or {}, options.pop("grid", None) or {}
+        if not all(isinstance(g, dict) and all(map(_is_list, g.values())) for g in (shared, own)):
+            raise RunError(f"{sweep}: `grid` must give each option a list of values.")
+        variants.append(Variant(name, options, shared | own))
+    return variants
 
 
 def _as_options(layer: Options) -> list[str]:

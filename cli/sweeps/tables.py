@@ -24,7 +24,8 @@ def write_tables(out: Path, runs: list[SweepRun]) -> None:
         {"run": run.folder.path.name, "status": run.status} | run.labels | run.summary
         for run in runs
     ]
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    first = ["run", "status", *(key for run in runs for key in run.labels)]
+    columns = list(dict.fromkeys([*first, *(column for row in rows for column in row)]))
     _write_csv(out / TABLES[0], columns, ([row.get(c) for c in columns] for row in rows))
     finished = [run for run in runs if run.status == "finished"]
     points = (
@@ -34,9 +35,10 @@ def write_tables(out: Path, runs: list[SweepRun]) -> None:
         for step, value in curve.items()
     )
     _write_csv(out / TABLES[1], ["run", "step", "tag", "value"], points)
-    numeric = [key for key in runs[0].labels if all(_is_number(run.labels[key]) for run in runs)]
+    textual = {key for run in runs for key, text in run.labels.items() if not _is_number(text)}
     for run in finished:
-        _write_hparams(run.folder.path, run.labels | {k: float(run.labels[k]) for k in numeric})
+        typed = {key: text if key in textual else float(text) for key, text in run.labels.items()}
+        _write_hparams(run.folder.path, typed)
 
 
 def _write_hparams(folder: Path, labels: dict[str, Any]) -> None:

@@ -15,13 +15,14 @@ import torch
 from runs import fit, refusal
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 
+from gaugelab.callbacks import figures
 from gaugelab.callbacks.figures import spread_over_seeds
 from gaugelab.cli import RunWarning, load_run
 from gaugelab.cli.main import main
-from gaugelab.cli.reports.statistics import estimate, wilson
 from gaugelab.cli.runs.events import RunLogger
 from gaugelab.cli.sweeps.index import write_index
 from gaugelab.cli.sweeps.plan import Job
+from gaugelab.cli.sweeps.statistics import estimate, wilson
 from gaugelab.lightning_modules import Regression
 
 HOSTILE = '<script>alert(1)</script>"&$\\frac$'
@@ -198,3 +199,35 @@ def test_the_median_stops_where_a_seed_does():
     median, *singles = spread_over_seeds({"a": seeds}, "x").axes[0].lines
     assert median.get_xydata().tolist() == [[1, 2], [2, 3]]
     assert singles[1].get_xydata().tolist() == [[2, 9], [3, 4]]
+
+
+def test_a_best_setting_on_an_edge_is_flagged_and_each_variants_profile_is_drawn(
+    capsys, monkeypatch
+):
+    drawn, draw = [], figures.search_profile
+    monkeypatch.setattr(figures, "search_profile", lambda *a: drawn.append(a) or draw(*a))
+    curves = {"inside": (3, 1, 2), "high": (3, 2, 1), "low": (1, 2, 3)}
+    plant(
+        {
+            (variant, rate): losses(loss)
+            for variant, values in curves.items()
+            for rate, loss in zip(("0.01", "0.1", "1.0"), values, strict=True)
+        }
+        | {("zero", "0.0"): losses(1), ("zero", "0.1"): losses(2), ("zero", "1.0"): losses(3)}
+    )
+    main(["report", "out"])
+    for text in (capsys.readouterr().out, Path("out/report.html").read_text("utf-8")):
+        flagged = re.findall(r"best setting, (.*?), is on the edge of its grid in a\.lr", text)
+        assert flagged == ["high, lr=1.0", "low, lr=0.01"]
+    assert "val/loss against a.lr" in Page("out").images()
+    ((lines, _, _),) = drawn
+    assert list(lines["inside"].items()) == [(0.1, 1), (1.0, 2), (0.01, 3)]
+
+
+def test_variants_with_different_grids_share_one_table():
+    plant({("a", "0.1"): losses(1), ("b", "0.2"): losses(2)})
+    index = Path("out/sweep.json")
+    index.write_text(index.read_text().replace('"a.lr": "0.2"', '"a.momentum": "0.2"'))
+    main(["report", "out"])
+    rows = [row[:3] for row in Page("out").tables["results"]]
+    assert rows == [["variant", "lr", "momentum"], ["a", "0.1", ""], ["b", "", "0.2"]]

@@ -73,7 +73,7 @@ def test_a_sweep_survives_a_failed_run_and_repeats_no_finished_one():
 
 @pytest.mark.parametrize("name", configs.descriptions(configs.SWEEPS))
 def test_shipped_sweeps_name_real_options(name):
-    jobs = read_plan(name, [])
+    jobs = read_plan(name, []).jobs
     check_labels(list({job.labels.get("variant"): job for job in jobs}.values()))
 
 
@@ -83,7 +83,7 @@ def test_the_grid_overlays_a_variant_which_overlays_the_options():
         "variants: {a: {data.modulus: 7, data.split_seed: 7, model.optimizer.tolerance: .inf}}\n"
         "grid: {data.modulus: [11], model.optimizer.lr: [1e-5]}\n"
     )
-    (job,) = read_plan("sweep.yaml", [])
+    (job,) = read_plan("sweep.yaml", []).jobs
     config = Parser("fit", job.args).config
     data, optimizer = config["data.init_args"], config["model.init_args.optimizer.init_args"]
     assert (data.modulus, data.split_seed, data.batch_size) == (11, 7, 5)
@@ -118,7 +118,7 @@ def test_names_and_numbers_are_read_as_typed():
     Path("sweep.yaml").write_text(
         "config: clock\nseeds: [010]\nvariants: {on: {}, off: {}, no: {}}"
     )
-    names = [job.name for job in read_plan("sweep.yaml", [])]
+    names = [job.name for job in read_plan("sweep.yaml", []).jobs]
     assert names == ["on,seed=10", "off,seed=10", "no,seed=10"]
 
 
@@ -168,7 +168,7 @@ def test_every_run_of_a_random_sweep_has_the_settings_that_its_labels_say(seed):
     plan = {"config": "clock", "seeds": [4], "options": spelled(rng, common), "grid": grid}
     plan["variants"] = {name: spelled(rng, values) for name, values in variants.items()}
     Path("sweep.yaml").write_text(json.dumps(plan))
-    jobs, cli = read_plan("sweep.yaml", []), Parser("fit", ["-c", "clock"])
+    jobs, cli = read_plan("sweep.yaml", []).jobs, Parser("fit", ["-c", "clock"])
     assert len(jobs) == 8
     for job in jobs:
         found = Identity(cli.resolve(job.args)).options

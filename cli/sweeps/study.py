@@ -3,13 +3,18 @@
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from ..errors import RunError
-from ..sweeps.index import INDEX, SweepRun, read_runs
-from ..sweeps.plan import words
+from ..runs.headlines import Metrics
+from .axes import Axis
+from .index import INDEX, SweepRun, read_label, read_runs
+from .plan import words
 from .statistics import Estimate, estimate
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -35,6 +40,10 @@ class Setting:
     @property
     def finished(self) -> list[SweepRun]:
         return [run for run in self.runs if run.status == "finished"]
+
+    def value(self, option: str) -> Any:
+        """A label, read as the command line would read it."""
+        return read_label(self.labels[option])
 
     def by_seed(self, tag: str) -> dict[str, float]:
         seeds = ((run.labels.get("seed", ""), run.summary.get(tag)) for run in self.runs)
@@ -70,14 +79,53 @@ def read_study(path: Path) -> list[Setting]:
     return [Setting(dict(setting), list(runs.values())) for setting, runs in seeds.items()]
 
 
-def best_of_each(settings: list[Setting], tag: str, better: str) -> list[Setting]:
-    """Each variant's best setting by `tag`, in the sweep's order."""
+def by_variant(settings: list[Setting]) -> list[list[Setting]]:
+    """Each variant's settings, in the sweep's order."""
     variants: dict[str | None, list[Setting]] = {}
     for setting in settings:
         variants.setdefault(setting.labels.get("variant"), []).append(setting)
-    return [
-        min(group, key=lambda setting: setting.rank(tag, better)) for group in variants.values()
-    ]
+    return list(variants.values())
+
+
+def best_of_each(settings: list[Setting], tag: str, better: str) -> list[Setting]:
+    return [min(group, key=lambda s: s.rank(tag, better)) for group in by_variant(settings)]
+
+
+def axes_of(variant: list[Setting]) -> dict[str, Axis]:
+    """The numeric options in which a variant's settings differ, with the values that were run."""
+    axes = {}
+    for option in (option for option in variant[0].labels if option != "variant"):
+        values = {setting.labels[option]: setting.value(option) for setting in variant}
+        if (axis := Axis.of(option, list(values.values()))) and axis.is_continuous:
+            axes[option] = axis
+    return axes
+
+
+def edge_notes(settings: list[Setting], tag: str, better: str) -> list[str]:
+    """A sentence for each variant whose best setting has no other on one of its sides."""
+    notes = []
+    for variant, best in zip(
+        by_variant(settings), best_of_each(settings, tag, better), strict=True
+    ):
+        edges = [
+            option for option, axis in axes_of(variant).items() if axis.is_end(best.value(option))
+        ]
+        if edges and best.estimate(tag):
+            notes.append(
+                f"The best setting, {best.name}, is on the edge of its grid in "
+                f"{' and '.join(edges)}, so a better one may lie beyond it."
+            )
+    return notes
+
+
+def declared_metrics(runs: Iterable[SweepRun]) -> Metrics:
+    return reduce(operator.or_, (run.metrics for run in runs)) | Metrics.shipped()
+
+
+def check_logged(tag: str, runs: Iterable[SweepRun], folder: Path) -> None:
+    if tag not in (known := {name for run in runs for name in final_values(run)}):
+        hint = "".join(f" Did you mean {close}?" for close in get_close_matches(tag, known, 1))
+        raise RunError(f"No finished run in {folder} has logged {tag!r}.{hint}")
 
 
 def criterion(text: str) -> tuple[str, Callable[[SweepRun], bool]]:
