@@ -7,6 +7,7 @@ from .discovery import find_gauges, verify_gauges
 from .errors import GaugeError, GaugeWarning
 from .gauges import KINDS, Gauge, Gauges, Kind
 from .groups import param_groups
+from .kron_muon import DDCKronMuon
 from .muon import DDCMuon
 from .rule import Rule
 from .schedules import WarmupDecay
@@ -16,6 +17,7 @@ __all__ = [
     "DDC",
     "KINDS",
     "DDCAdam",
+    "DDCKronMuon",
     "DDCMuon",
     "DDCShampoo",
     "Gauge",

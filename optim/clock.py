@@ -30,6 +30,11 @@ class Clock:
         self.settings: Settings = {}
         self.read_group()
 
+    @property
+    def is_early(self) -> bool:
+        """Whether the rule is to be refreshed at this step, even if the frame is not."""
+        return self.runs and self.count <= self.rule.early_refreshes
+
     def tick(self) -> None:
         self.count += self.runs
         self.step.fill_(self.count)

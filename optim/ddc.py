@@ -36,8 +36,8 @@ class DDC(Optimizer):
             gradient would depend on the point of the orbit.
         tolerance: Warn when a frozen gauge's gradient cancels no better than this. The default is
             above what bfloat16 round-off leaves.
-        share_work: Under DDP, have the ranks divide Muon's and Shampoo's matrix functions among
-            them. Every rank of the default process group must then step the same model.
+        share_work: Under DDP, have the ranks divide the matrix rules' work among them.
+            Every rank of the default process group must then step the same model.
     """
 
     rule: ClassVar[Rule]
@@ -60,8 +60,8 @@ class DDC(Optimizer):
         check_choice("scale_step", scale_step, get_args(ScaleStep))
         check_choice("vertical", vertical, get_args(Vertical))
         check_range("refresh_every", refresh_every, 1)
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise GaugeError(f"max_grad_norm must be positive, not {max_grad_norm}.")
+        if max_grad_norm is not None:
+            check_positive("max_grad_norm", max_grad_norm)
         self.options = Options(rotation, scale_step, vertical, refresh_every)
         self.max_grad_norm = max_grad_norm
         self.tolerance = tolerance
@@ -193,6 +193,11 @@ def check_range(name: str, value: float, low: float, high: float = math.inf) -> 
     if not low <= value < high:
         limit = f" and below {high}" if high < math.inf else ""
         raise GaugeError(f"{name} must be at least {low}{limit}, not {value}.")
+
+
+def check_positive(name: str, value: float) -> None:
+    if not value > 0:
+        raise GaugeError(f"{name} must be positive, not {value}.")
 
 
 def _refuse_unsupported(parameters: Iterable[Tensor]) -> None:

@@ -1,5 +1,7 @@
 """Eigendecompositions that do not end a run."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,13 +21,18 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def inverse_root(matrices: Tensor, root: int, damping: float) -> Tensor | None:
-    """`(M / mean eigenvalue + damping) ** (-1 / root)` for positive semi-definite M."""
+def inverse_powers(
+    matrices: Tensor, powers: Sequence[float], damping: float
+) -> list[Tensor] | None:
+    """`(M / mean eigenvalue + damping) ** -power` for each power. M is positive semi-definite."""
     if (found := eigh(matrices)) is None:
         return None
     values, vectors = found
-    mean = values.mean(-1, keepdim=True)
-    # A matrix that is still zero, as behind a zero-initialised layer, must not amplify anything.
-    relative = torch.where(mean > 0, values.clamp_min(0) / mean, 1)
-    powers = (relative + damping) ** (-1 / root)
-    return vectors * powers[..., None, :] @ vectors.mT
+    damped = relative(values)[..., None, :] + damping
+    return [vectors * damped**-power @ vectors.mT for power in powers]
+
+
+def relative(eigenvalues: Tensor) -> Tensor:
+    """Each over their mean. Zeros, as behind a zero-initialised layer, all become 1."""
+    mean = eigenvalues.mean(-1, keepdim=True)
+    return torch.where(mean > 0, eigenvalues.clamp_min(0) / mean, 1)

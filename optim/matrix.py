@@ -1,5 +1,6 @@
-"""What Muon and Shampoo share: a matrix rule for hidden weights, and Adam for the rest."""
+"""What the matrix optimizers share: a matrix rule for hidden weights, and Adam for the rest."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, get_args
@@ -16,6 +17,8 @@ from .rule import Pool, Rule, Settings, State
 
 LrAdjustment = Literal["original", "match_rms_adamw"]
 
+ADAMW_RMS = 0.2  # the usual size of an entry of Adam's direction
+
 
 class MatrixRule(Rule):
     """Momentum, brought near an orthogonal matrix. That commutes with rotations of either side."""
@@ -24,7 +27,9 @@ class MatrixRule(Rule):
     commutes_with = frozenset({"rotation", "rope_rotation"})
 
     @abstractmethod
-    def whiten(self, momentum: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+    def whiten(
+        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
+    ) -> Tensor:
         """A copy of `momentum`, [matrices, rows, columns], with its singular values near 1."""
 
     def direction(
@@ -40,8 +45,13 @@ class MatrixRule(Rule):
         if settings["adjust_lr_fn"] == "original":
             factor = max(1, rows / columns) ** 0.5
         else:
-            factor = 0.2 * max(rows, columns) ** 0.5
-        return self.whiten(momentum, matrices, state, settings).mul_(factor).reshape(grad.shape)
+            factor = ADAMW_RMS * max(rows, columns) ** 0.5
+
+        def pool_matrices(squares: Tensor) -> Tensor:
+            return pool(squares.reshape(grad.shape)).reshape(squares.shape)
+
+        whitened = self.whiten(momentum, matrices, state, settings, pool_matrices)
+        return whitened.mul_(factor).reshape(grad.shape)
 
 
 class AdamBeside(Adam):
@@ -81,6 +91,22 @@ def as_matrices(stacked: Tensor, settings: Settings) -> Tensor:
 
 def has_experts(stacked: Tensor, settings: Settings) -> bool:
     return settings.get("experts", False) and stacked.ndim == 4
+
+
+def sides(matrices: Tensor, settings: Settings) -> dict[str, Tensor]:
+    """The matrices with each side that is short enough to precondition as their rows."""
+    both = {"left": matrices, "right": matrices.mT}
+    limit = min(settings["max_dim"], settings.get("max_aspect", math.inf) * min(matrices.shape[1:]))
+    return {name: side for name, side in both.items() if side.shape[1] <= limit}
+
+
+def identities(like: Tensor, settings: Settings) -> dict[str, Tensor]:
+    """An identity matrix for each of those sides, [n, size, size] or [n, experts, size, size]."""
+    leading = like.shape[: 1 + has_experts(like, settings)]
+    return {
+        name: torch.diag_embed(like.new_ones(*leading, side.shape[1]))
+        for name, side in sides(as_matrices(like, settings), settings).items()
+    }
 
 
 def shared(settings: Settings, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:

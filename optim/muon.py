@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from .ddc import check_choice, check_range
 from .gauges import Gauge
 from .matrix import LrAdjustment, MatrixDDC, MatrixRule, shared
-from .rule import Settings, State
+from .rule import Pool, Settings, State
 
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients, as in torch.optim.Muon
 GRAM_STEPS = 3  # more in a row would let round-off in G grow out of bounds under TF32
@@ -56,13 +56,20 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def choose_dtype_(like: Tensor, settings: Settings) -> None:
+    """Resolve `ns_precision` into `ns_dtype`, for gradients `like` these."""
+    fast = settings["ns_precision"] == "auto" and like.dtype == torch.float32
+    settings["ns_dtype"] = torch.bfloat16 if fast and has_bfloat16(like.device) else like.dtype
+
+
 class Muon(MatrixRule):
     def start(self, like: Tensor, settings: Settings) -> State:
-        fast = settings["ns_precision"] == "auto" and like.dtype == torch.float32
-        settings["ns_dtype"] = torch.bfloat16 if fast and has_bfloat16(like.device) else like.dtype
+        choose_dtype_(like, settings)
         return {}
 
-    def whiten(self, momentum: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+    def whiten(
+        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
+    ) -> Tensor:
         steps, dtype = settings["ns_steps"], settings["ns_dtype"]
         return shared(settings, lambda part: newton_schulz(part, steps, dtype), momentum)
 

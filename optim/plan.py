@@ -125,9 +125,10 @@ class Plan:
                     warned = self._check_symmetry(stepper, number, count, tolerance)
         if due and all(clock.count <= 1 for clock in self._clocks.values()):
             self._drop_blurred_gradients()
-        clip = self._clip(max_grad_norm) if due else None
-        for stepper in due:
-            stepper.refresh_rules_(clip)
+        if due or any(clock.is_early for clock in self._clocks.values()):
+            clip = self._clip(max_grad_norm)
+            for stepper in self._steppers:
+                stepper.refresh_rules_(clip, only_early=stepper not in due)
         return warned
 
     def step(self, max_grad_norm: float | None) -> None:

@@ -25,11 +25,13 @@ class Rule(ABC):
             gradient that it averages, 1 or 2. They start at zero, and follow the frame.
         commutes_with: The kinds of gauge whose action it commutes with as it is.
         takes_lists: Whether its `step_` is faster on a list of tensors than on their stack.
+        early_refreshes: How many of the first steps call `refresh_`, besides the frame's refreshes.
     """
 
     moments: ClassVar[Mapping[str, int]] = {}
     commutes_with: ClassVar[frozenset[str]] = frozenset()
     takes_lists: ClassVar[bool] = False
+    early_refreshes: ClassVar[int] = 1
 
     @abstractmethod
     def direction(

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .ddc import check_range
-from .errors import GaugeError
+from .ddc import check_positive, check_range
 from .gauges import Gauge
-from .linalg import inverse_root
-from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, has_experts, shared
-from .rule import Settings, State
+from .linalg import inverse_powers
+from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, identities, shared, sides
+from .rule import Pool, Settings, State
 
 
 class Shampoo(MatrixRule):
@@ -20,38 +19,32 @@ class Shampoo(MatrixRule):
 
     def start(self, like: Tensor, settings: Settings) -> State:
         state = {}
-        for name, side in _sides(as_matrices(like, settings), settings).items():
-            root = torch.diag_embed(side.new_ones(side.shape[:2]))
-            root = root.unflatten(0, (len(like), -1)) if has_experts(like, settings) else root
+        for name, root in identities(like, settings).items():
             state |= {f"{name}_root": root, f"{name}_factor": torch.zeros_like(root)}
         return state
 
     def refresh_(self, grad: Callable[[], Tensor], state: State, settings: Settings) -> None:
-        sides, beta = _sides(as_matrices(grad(), settings), settings), settings["shampoo_beta"]
+        found, beta = sides(as_matrices(grad(), settings), settings), settings["shampoo_beta"]
 
         def renewed(root: Tensor, factor: Tensor, side: Tensor) -> Tensor:
             factor = factor.baddbmm(side, side.mT, beta=beta, alpha=1 - beta)  # as the step will
-            fresh = inverse_root(factor, 2 * len(sides), settings["damping"])
-            return root if fresh is None else fresh
+            fresh = inverse_powers(factor, [1 / (2 * len(found))], settings["damping"])
+            return root if fresh is None else fresh[0]
 
-        for name, side in sides.items():
+        for name, side in found.items():
             root, factor = (state[f"{name}_{part}"].flatten(0, -3) for part in ("root", "factor"))
             root.copy_(shared(settings, renewed, root, factor, side))
 
-    def whiten(self, momentum: Tensor, grad: Tensor, state: State, settings: Settings) -> Tensor:
+    def whiten(
+        self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
+    ) -> Tensor:
         beta = settings["shampoo_beta"]
-        for name, side in _sides(grad, settings).items():
+        for name, side in sides(grad, settings).items():
             root, factor = (state[f"{name}_{part}"].flatten(0, -3) for part in ("root", "factor"))
             factor.baddbmm_(side, side.mT, beta=beta, alpha=1 - beta)
             momentum = root @ momentum if name == "left" else momentum @ root
         norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
         return momentum * (min(grad.shape[1:]) ** 0.5 / norm)
-
-
-def _sides(matrices: Tensor, settings: Settings) -> dict[str, Tensor]:
-    """The matrices with each side that is preconditioned as their rows."""
-    sides = {"left": matrices, "right": matrices.mT}
-    return {name: side for name, side in sides.items() if side.shape[1] <= settings["max_dim"]}
 
 
 class DDCShampoo(MatrixDDC):
@@ -103,8 +96,7 @@ class DDCShampoo(MatrixDDC):
         **options: Any,
     ) -> None:
         check_range("shampoo_beta", shampoo_beta, 0, 1)
-        if not damping > 0:
-            raise GaugeError(f"damping must be positive, not {damping}.")
+        check_positive("damping", damping)
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,

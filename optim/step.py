@@ -79,13 +79,13 @@ class Stepper:
         members = (m for a in self.stack.actions if a.blurs_gradients(weights) for m in a.members)
         return [piece.parameter for m in members for piece in self.stack.slots[m.slot]]
 
-    def refresh_rules_(self, clip: Tensor | None) -> None:
+    def refresh_rules_(self, clip: Tensor | None, *, only_early: bool) -> None:
         def grad(slot: int) -> Tensor:
             found = self.stack.grad(slot, self._frame().factors(-1, [slot]))
             return self._as_rule_sees(slot, found if clip is None else found * clip)
 
         for slot, clock in enumerate(self.clocks):
-            if clock.runs:
+            if clock.is_early if only_early else clock.runs:
                 clock.rule.refresh_(partial(grad, slot), self.state.rules[slot], clock.settings)
 
     def grads_in_frame(self) -> list[Tensor]:
@@ -124,6 +124,9 @@ class Stepper:
                 clock.rule.decay_(step.weights[slot], clock.settings)
         for action in actions:
             action.enter_(step, states[action])
+            for m in action.members:
+                if action.kind in self.clocks[m.slot].rule.commutes_with:
+                    step.pools[m.slot].append(partial(action.invariant_squares, m))
 
         for slot in self._watched:
             clock, grad = self.clocks[slot], step.grads[slot]

@@ -9,7 +9,7 @@ from runs import assert_same_training
 from twins import TARGETS, TOKENS, train, transformer
 
 from gaugelab.callbacks import fisher_spectrum
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
+from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges, param_groups
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 pytestmark = pytest.mark.parametrize(
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo])
+@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
 @pytest.mark.parametrize("positions", ["learned", "rope"])
 def test_a_twin_on_the_device_agrees_with_one_on_the_host(device, base, positions):
     host, results = transformer(positions=positions), []

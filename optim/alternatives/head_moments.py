@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..gauges import Rotation
 from ..gauges.member import Member, Tensors
-from ..linalg import inverse_root
+from ..linalg import inverse_powers
 from ..rule import State
 
 if TYPE_CHECKING:
@@ -74,9 +74,9 @@ class HeadMatrix(HeadScalar):
         super().refresh_(weights, state, moments)
         for index in range(len(self.members)):
             if f"root{index}" in state:
-                root = inverse_root(state[f"moment{index}"], 2, HEAD_MATRIX_DAMPING)
-                if root is not None:
-                    state[f"root{index}"].copy_(root)
+                roots = inverse_powers(state[f"moment{index}"], [0.5], HEAD_MATRIX_DAMPING)
+                if roots is not None:
+                    state[f"root{index}"].copy_(roots[0])
 
     def enter_(self, step: "Step", state: State) -> None:
         super().enter_(step, state)

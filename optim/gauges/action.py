@@ -164,6 +164,10 @@ class Action(ABC):
     def project_(self, step: "Step", state: State) -> None:  # noqa: B027
         """Remove the vertical part of the updates, for a gauge that has no mode to hold."""
 
+    def invariant_squares(self, member: Member, squares: Tensor) -> Tensor:
+        """Squares averaged over the channels that it mixes, for a rule that commutes with it."""
+        return squares
+
     @property
     def needs_updates(self) -> bool:
         """Whether it has a `leave_` or a `project_`. If none has, the rule steps in place."""

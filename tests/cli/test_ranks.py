@@ -79,7 +79,7 @@ def test_a_signal_stops_all_ranks_at_one_saved_step(ranks, number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["DDCMuon", "DDCShampoo"])
+@pytest.mark.parametrize("optimizer", ["DDCMuon", "DDCShampoo", "DDCKronMuon"])
 def test_two_torchrun_nodes_with_accumulation_clipping_and_shared_matrix_work(optimizer):
     options = [f"--model.optimizer={optimizer}", "--trainer.precision=64", "--fisher.layers=true"]
     options += [

@@ -24,7 +24,7 @@ from gaugelab.cli.main import main
 from gaugelab.cli.runs.events import RunLogger, read_curves
 
 FAMILIES = ("clock", "ordinal", "pfe", "jepa-cnn", "lm-quick", "vit-quick", "synthetic-relu")
-OPTIMIZERS = ("DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW")
+OPTIMIZERS = ("DDCAdam", "DDCMuon", "DDCShampoo", "DDCKronMuon", "torch.optim.AdamW")
 TWO = ["--trainer.devices=2", "--trainer.strategy=ddp"]
 WITH_TROUBLE = ["--trainer.callbacks+=test_resume.Trouble"]
 

@@ -11,7 +11,7 @@ import transformers as hf
 from torch import nn
 from twins import twin_gap
 
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges
+from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges
 from gaugelab.optim.isolation import Precision, call
 
 _rng = torch.Generator().manual_seed(0)
@@ -119,7 +119,11 @@ def test_the_gauges_found_are_the_architectures(name):
 
 
 @pytest.mark.parametrize(
-    "base", [DDCAdam, *(pytest.param(b, marks=pytest.mark.slow) for b in (DDCMuon, DDCShampoo))]
+    "base",
+    [
+        DDCAdam,
+        *(pytest.param(b, marks=pytest.mark.slow) for b in (DDCMuon, DDCShampoo, DDCKronMuon)),
+    ],
 )
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_twins_agree(name, base):

@@ -24,6 +24,7 @@ from twins import (
 from gaugelab.callbacks.measures.drift import drift, origin, positions
 from gaugelab.optim import (
     DDCAdam,
+    DDCKronMuon,
     DDCMuon,
     DDCShampoo,
     GaugeWarning,
@@ -32,7 +33,7 @@ from gaugelab.optim import (
     param_groups,
 )
 
-BASES = [DDCAdam, DDCMuon, DDCShampoo]
+BASES = [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon]
 OPTIONS = {
     "default": {},
     "head_scalar": {"rotation": "head_scalar"},

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from twins import twin_gap
 
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
+from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges, param_groups
 
 
 class Mixture(nn.Module):
@@ -26,7 +26,10 @@ class Mixture(nn.Module):
         return self.head(x + (self.router(normed).softmax(1)[..., None] * outputs).sum(1))
 
 
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo])
+MATRIX_RULES = [DDCMuon, DDCShampoo, DDCKronMuon, partial(DDCKronMuon, max_dim=0)]
+
+
+@pytest.mark.parametrize("base", [DDCAdam, *MATRIX_RULES])
 def test_every_experts_units_are_found_and_twins_agree(base):
     model, inputs = Mixture().double(), torch.randn(64, 6).double()
     gauges = find_gauges(model, inputs, logits=True)
@@ -40,7 +43,7 @@ def test_every_experts_units_are_found_and_twins_agree(base):
     assert twin_gap(model, build, 30, gauges, loss, lambda m: m(inputs).log_softmax(1)) < 1e-9
 
 
-@pytest.mark.parametrize("base", [DDCMuon, DDCShampoo])
+@pytest.mark.parametrize("base", MATRIX_RULES)
 def test_a_matrix_rule_steps_each_expert_as_a_matrix_of_its_own(base):
     model = Mixture().double()
     before = model.down.detach().clone()

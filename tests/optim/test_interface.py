@@ -13,6 +13,7 @@ from twins import Operations, gauges_of, loss_of, same_weights, train, transform
 
 from gaugelab.optim import (
     DDCAdam,
+    DDCKronMuon,
     DDCMuon,
     DDCShampoo,
     GaugeError,
@@ -145,11 +146,12 @@ def operations_of_a_step(base, number, **shape):
     return seen.names
 
 
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo])
+@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
 @pytest.mark.parametrize("positions", ["learned", "rope"])
 def test_only_a_refresh_reads_from_the_device(base, positions):
     waits = {"_local_scalar_dense", "nonzero", "_linalg_eigh", "equal", "is_nonzero", "lift_fresh"}
-    assert not waits & {*operations_of_a_step(base, 2, positions=positions)}
+    first_ordinary = base.rule.early_refreshes + 1
+    assert not waits & {*operations_of_a_step(base, first_ordinary, positions=positions)}
     assert waits & {*operations_of_a_step(base, 11, positions=positions)}
 
 

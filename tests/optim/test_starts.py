@@ -21,6 +21,7 @@ from twins import (
 from gaugelab.callbacks.measures.drift import drift, origin, positions
 from gaugelab.optim import (
     DDCAdam,
+    DDCKronMuon,
     DDCMuon,
     DDCShampoo,
     GaugeError,
@@ -62,7 +63,7 @@ def started(layers, scale, dtype):
     return model
 
 
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo])
+@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
 @pytest.mark.parametrize(("layers", "scale"), STARTS)
 def test_twins_agree(base, layers, scale):
     build = partial(base, lr=3e-3, weight_decay=0.1)

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
 from twins import Operations, gauges_of, log_probabilities, loss_of, train, transformer
 
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, find_gauges, param_groups
+from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges, param_groups
 from gaugelab.optim.muon import newton_schulz
 
 SCHEDULES = {
@@ -131,7 +131,7 @@ def test_an_ordinary_step_on_a_deep_vit_is_few_operations_and_reads_no_value():
 
 
 @pytest.mark.parametrize("rate", [float, torch.tensor])
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo])
+@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
 def test_a_compiled_step_is_the_eager_one_and_is_traced_once(base, rate):
     def counting(graph, inputs):
         traced_at.append(count)

@@ -162,6 +162,10 @@ class Rotation(Action):
             if self.coordinates(m):
                 step.updates[m.slot] = m.turn(state["basis"], step.updates[m.slot])
 
+    def invariant_squares(self, member: Member, squares: Tensor) -> Tensor:
+        heads = self.split(member, squares)
+        return member.join(heads.mean(3, keepdim=True).expand_as(heads), squares)
+
     @property
     def needs_updates(self) -> bool:
         return True
