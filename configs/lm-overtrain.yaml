@@ -12,8 +12,10 @@ model:
       width: 48
       heads: 2
     optimizer:
+      class_path: gaugelab.optim.DDCAdam
       init_args:
         lr: 1.0e-2
+        betas: [0.9, 0.98]
 trainer:
   max_steps: 1000
   val_check_interval: 100

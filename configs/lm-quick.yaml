@@ -16,10 +16,9 @@ model:
       activation: squared_relu
       positions: rope
     optimizer:
-      class_path: gaugelab.optim.DDCAdam
+      class_path: gaugelab.optim.DDCKronMuon
       init_args:
-        lr: 6.0e-3
-        betas: [0.9, 0.98]
+        lr: 2.0e-2
         weight_decay: 0.1
     schedule:
       class_path: gaugelab.optim.WarmupDecay

@@ -22,11 +22,10 @@ model:
     mixup: 0
     cutmix: 0
     optimizer:
-      class_path: gaugelab.optim.DDCMuon
+      class_path: gaugelab.optim.DDCKronMuon
       init_args:
-        lr: 2.0e-3
+        lr: 1.0e-2
         weight_decay: 0.1
-        adjust_lr_fn: match_rms_adamw
     schedule:
       class_path: gaugelab.optim.WarmupDecay
       init_args:

@@ -45,6 +45,16 @@ class Polynomial(Operation):
         return self._formula(a, b)
 
 
+class ProductFromZero(Operation):
+    """`a * b` for a from 0 and b from 1, as in the published races to grok. It is no group."""
+
+    def operands(self, modulus: int) -> tuple[Tensor, Tensor]:
+        return torch.arange(modulus), torch.arange(1, modulus)
+
+    def answer(self, a: Tensor, b: Tensor, modulus: int) -> Tensor:
+        return a * b
+
+
 class Division(Operation):
     group = "multiplicative"
 
@@ -103,6 +113,7 @@ OPERATIONS: dict[str, Operation] = {
     "add": Polynomial(lambda a, b: a + b, "additive"),
     "sub": Polynomial(lambda a, b: a - b, "additive"),
     "mul": Polynomial(lambda a, b: a * b, "multiplicative"),
+    "mul_from_zero": ProductFromZero(),
     "div": Division(),
     "pow": Power(),
     "div_or_sub": DivisionOrSubtraction(),

@@ -4,6 +4,7 @@ from .arithmetic import SupervisedArithmetic
 from .base import GaugedModule
 from .errors import ModelError
 from .grokking import ForcedRotation, Grokking
+from .hugging_face import HuggingFaceLanguageModel
 from .jepa import Jepa
 from .language import LanguageModel
 from .ordinal import Ordinal
@@ -16,6 +17,7 @@ __all__ = [
     "ForcedRotation",
     "GaugedModule",
     "Grokking",
+    "HuggingFaceLanguageModel",
     "ImageClassifier",
     "Jepa",
     "LanguageModel",

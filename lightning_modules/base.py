@@ -1,5 +1,6 @@
 """What every model family shares: the optimizer's wiring, the loss's reduction, the metrics."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -19,6 +20,7 @@ from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges,
 from .errors import ModelError
 from .hyperparameters import constructor_arguments
 from .means import Means, Scores
+from .optimizers import build_optimizer
 
 _SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
@@ -38,6 +40,7 @@ class GaugedModule(LightningModule, ABC):
         loss_dtype: The precision of the softmax. In float32 it saturates once the training set is
             memorised, which changes when grokking happens.
         compile: Whether to train through `torch.compile`. Measurements stay eager.
+        embedding_lr_factor: Multiplies the rate of embeddings and heads, under any optimizer.
 
     Attributes:
         headlines: Lines to print when a run ends, as (label, template). A template's fields are
@@ -65,13 +68,16 @@ class GaugedModule(LightningModule, ABC):
         decay_vectors: bool = False,
         loss_dtype: Literal["float32", "float64"] = "float32",
         compile: bool = False,
+        embedding_lr_factor: float = 1.0,
     ) -> None:
         super().__init__()
+        if not 0 <= embedding_lr_factor < math.inf:
+            raise ModelError(f"embedding_lr_factor must be at least 0, not {embedding_lr_factor}.")
         self.save_hyperparameters(logger=False)
         self._optimizer, self._schedule = optimizer or DDCAdam, schedule
         self._kinds, self._decay_vectors = gauges, decay_vectors
         self._loss_dtype: torch.dtype = getattr(torch, loss_dtype)
-        self._compile = compile
+        self._compile, self._embedding_lr_factor = compile, embedding_lr_factor
         self._training_means, self._evaluation_means = Means(), Means()
         self._configured_lr: float | None = None
         self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
@@ -123,13 +129,13 @@ class GaugedModule(LightningModule, ABC):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups = param_groups(self.network, decay_vectors=self._decay_vectors)
-        try:
-            optimizer = self._optimizer(groups)
-        except ValueError as error:  # how every optimizer refuses a setting
-            raise ModelError(str(error)) from error
+        optimizer = build_optimizer(self._optimizer, groups)
         self._configured_lr = self.lr
-        for group in optimizer.param_groups if self.lr is not None else ():
-            group["lr"] = self.lr
+        for group in optimizer.param_groups:
+            if self.lr is not None:
+                group["lr"] = self.lr
+            if group.get("role") == "embedding" and self._embedding_lr_factor != 1:
+                group["lr"] = group["lr"] * self._embedding_lr_factor
         if isinstance(optimizer, DDC):
             if set(self._kinds) == set(KINDS):  # the default takes a user's own kinds too
                 optimizer.gauges = self.symmetries

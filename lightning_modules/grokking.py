@@ -8,20 +8,20 @@ from ..optim import Gauge, Gauges
 from ..optim.gauges import Rotation
 from .sequence import SequenceClassifier
 
-GROKKED = 0.99
+GROKKED = {"grok/step": 0.99, "grok/step_95": 0.95}  # the accuracy that each tag waits for
 
 
 class Grokking(SequenceClassifier):
-    """Also logs `grok/step`: the first validation at 99% accuracy."""
+    """Also logs `grok/step`: the first validation at 99% accuracy, and `grok/step_95`."""
 
     headlines = (*SequenceClassifier.headlines, ("grokked", "at step {grok/step:.0f}"))
-    better: ClassVar = {"grok/step": "lower"}
+    better: ClassVar = dict.fromkeys(GROKKED, "lower")
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
-        if self.milestones or means["accuracy"] < GROKKED:
-            return {}
-        self.milestones["grok/step"] = float(self.global_step)
-        return dict(self.milestones)
+        passed = (tag for tag, accuracy in GROKKED.items() if means["accuracy"] >= accuracy)
+        new = {tag: float(self.global_step) for tag in passed if tag not in self.milestones}
+        self.milestones |= new
+        return new
 
 
 class ForcedRotation(Grokking):

@@ -25,6 +25,7 @@ from ..mistakes import unwrapping_mistakes
 from ..snapshots import Snapshots
 from ..yaml_files import config_files, find_file, load_yaml
 from .folder import CONFIG_HEADER
+from .sentinels import hide_sentinel_defaults
 
 CONFIG_OPTIONS = ("-c", "--config", "--extends")
 # The callbacks that have an option of their own, such as `--fisher`.
@@ -125,11 +126,13 @@ class Parser(LightningCLI):
         """The `settings` that other options would give."""
         return self._dump(self._parse(args))
 
-    def _parse(self, args: Sequence[str]) -> Namespace:
-        args = list(_expand(args))
+    def _parse(self, given: Sequence[str]) -> Namespace:
+        args = list(_expand(given))
         try:
             config = self.parser.parse_args(args)
         except ArgumentError as error:
+            if hide_sentinel_defaults():  # parsing has only now imported the optimizer
+                return self._parse(given)
             raise RunError(_explain(self.parser, args, error)) from None
         for name, value in config.as_dict().items():
             _refuse_blanks(name, value, Trainer if name == "trainer" else None)

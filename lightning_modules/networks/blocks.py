@@ -36,9 +36,12 @@ class Attention(nn.Module):
         q, k = self.split_heads(self.query(x), length), self.split_heads(self.key(x), length)
         v = self.value(x).unflatten(-1, (self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [batch, heads, length, d]
+        return self.output(self.mix(q, k, v).transpose(1, 2).flatten(2))
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        length = q.shape[2]
         future = q.new_full((length, length), -torch.inf).triu(1)
-        mixed = self.pattern(q @ k.mT * q.shape[-1] ** -0.5 + future) @ v
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        return self.pattern(q @ k.mT * q.shape[-1] ** -0.5 + future) @ v
 
     def split_heads(self, x: Tensor, length: int) -> Tensor:
         """Split the last positions of a sequence into heads, and turn them if there is RoPE."""

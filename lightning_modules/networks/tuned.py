@@ -95,7 +95,10 @@ def _attend(attention: Attention, x: Tensor, rows: Tensor | None, outputs: slice
 
     q, k = _select(q, rows, everything), _select(k, rows, everything)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [batch, heads, length, d]
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    if q.is_cpu and q.dtype == torch.bfloat16:  # there the fused kernel takes 3 to 5 times as long
+        mixed = attention.mix(q, k, v)
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     return attention.output(mixed.transpose(1, 2).flatten(2))
 
 

@@ -112,7 +112,9 @@ def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     )
 
 
-@pytest.mark.parametrize("optimizer", ["DDCAdam", "DDCMuon", "DDCShampoo", "torch.optim.AdamW"])
+@pytest.mark.parametrize(
+    "optimizer", ["DDCAdam", "DDCMuon", "DDCShampoo", "DDCKronMuon", "torch.optim.AdamW"]
+)
 @pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick"])
 def test_every_family_learns_with_every_optimizer(config, optimizer, capsys):
     options = [f"--model.optimizer={optimizer}", "--model.schedule=null", "--fisher=null"]
@@ -142,7 +144,8 @@ def test_a_small_table_groks():
     options += ["--model.transformer.width=64", "--trainer.val_check_interval=50", "--fisher=null"]
     found = fit("clock", *options, "--trainer.log_every_n_steps=50", steps=600)
     accuracy = load_run("run").curves["val/accuracy"]
-    assert found["grok/step"] == min(step for step, value in accuracy.items() if value >= 0.99)
+    for tag, level in (("grok/step", 0.99), ("grok/step_95", 0.95)):
+        assert found[tag] == min(step for step, value in accuracy.items() if value >= level)
     assert found["spectrum/gini_multiplicative"] > 3 * found["spectrum/gini_additive"]
     assert found["gauge/rescale/drift"] < 1e-6
 

@@ -15,6 +15,7 @@ EXPECTED = {
     "add": (P * P, lambda x, y: (x + y) % P),
     "sub": (P * P, lambda x, y: (x - y) % P),
     "mul": (12 * 12, lambda x, y: x * y % P),
+    "mul_from_zero": (P * 12, lambda x, y: x * y % P if y else None),
     "div": (12 * 12, lambda x, y: x * pow(y, P - 2, P) % P),
     "pow": (12 * 12, lambda x, y: pow(x, y, P)),
     "div_or_sub": (P * P, lambda x, y: (x * pow(y, P - 2, P) if y % 2 else x - y) % P),

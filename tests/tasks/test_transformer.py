@@ -36,6 +36,14 @@ def test_the_tuned_path_is_the_plain_function(norm, activation, positions):
         torch.testing.assert_close(*results, rtol=1e-9, atol=1e-11)
 
 
+def test_attention_in_bfloat16_is_the_same_function_to_round_off():
+    model = Transformer(11, 16, 5, TransformerConfig(2, 16, 2, norm="rms"), "all")
+    tokens = torch.randint(11, (4, 16))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = model(tokens)
+    assert 0 < (found - model(tokens)).norm() < 0.03 * found.norm()
+
+
 def test_a_block_is_torchs_pre_norm_encoder_layer():
     config = TransformerConfig(1, 8, 2, 2, "layer", "gelu", bias=True)
     model, tokens = Transformer(11, 4, 5, config, "all").double(), torch.randint(11, (3, 4))
