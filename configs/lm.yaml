@@ -13,8 +13,7 @@ model:
       init_std: 0.02
     optimizer:
       init_args:
-        lr: 6.0e-4
-        betas: [0.9, 0.95]
+        lr: 3.0e-3
     schedule:
       init_args:
         warmup_steps: 500

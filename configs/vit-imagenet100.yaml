@@ -17,9 +17,9 @@ model:
     cutmix: 1.0
     label_smoothing: 0.1
     optimizer:
-      class_path: gaugelab.optim.DDCAdam
+      class_path: gaugelab.optim.DDCKronMuon
       init_args:
-        lr: 5.0e-4
+        lr: 3.0e-3
         weight_decay: 0.05
     schedule:
       class_path: gaugelab.optim.WarmupDecay

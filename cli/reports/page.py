@@ -51,8 +51,10 @@ def profiles(settings: list[Setting], tag: str, better: str) -> Iterator[tuple[s
             for setting in sorted(variant, key=lambda setting: setting.rank(tag, better)):
                 if found := setting.estimate(tag):
                     line.setdefault(axis.number_of(setting.value(option)), found.mean)
+    # Every plot lists every variant, so that each keeps its colour and its name.
+    empty = {setting.labels.get("variant", ""): {} for setting in settings}
     for option, variants in lines.items():
-        yield option, _svg(figures.search_profile(variants, option, tag))
+        yield option, _svg(figures.search_profile(empty | variants, option, tag))
 
 
 def _svg(figure: Figure) -> bytes:

@@ -1,7 +1,11 @@
 # For GPUs: the depth-12 language model trained past fit on two million tokens; give it --data.path
 config: lm
 seeds: [0, 1, 2]
-options: {data.max_train_tokens: 2000000, fisher.canonical: true}
+options:
+  model.optimizer: DDCAdam
+  model.optimizer.betas: [0.9, 0.95]
+  data.max_train_tokens: 2000000
+  fisher.canonical: true
 variants:
   adamw: {model.gauges: []}
   ddc-fold: {}

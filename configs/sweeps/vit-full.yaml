@@ -1,6 +1,7 @@
 # For GPUs: ViT-S on ImageNet-100 with DDCAdam and AdamW; give it --data.root
 config: vit-imagenet100
 seeds: [0, 1, 2]
+options: {model.optimizer: DDCAdam}
 variants:
   adamw: {model.gauges: []}
   ddc-adam: {}

@@ -224,10 +224,14 @@ def test_a_best_setting_on_an_edge_is_flagged_and_each_variants_profile_is_drawn
     assert list(lines["inside"].items()) == [(0.1, 1), (1.0, 2), (0.01, 3)]
 
 
-def test_variants_with_different_grids_share_one_table():
-    plant({("a", "0.1"): losses(1), ("b", "0.2"): losses(2)})
+def test_variants_with_different_grids_share_one_table_and_keep_their_colours(monkeypatch):
+    drawn, draw = [], figures.search_profile
+    monkeypatch.setattr(figures, "search_profile", lambda *a: drawn.append(draw(*a)) or drawn[-1])
+    plant({label: losses(1) for label in (("a", "0.1"), ("a", "0.3"), ("b", "0.5"), ("b", "0.6"))})
     index = Path("out/sweep.json")
-    index.write_text(index.read_text().replace('"a.lr": "0.2"', '"a.momentum": "0.2"'))
+    index.write_text(re.sub(r'"a.lr"(: "0.[56]")', r'"a.momentum"\1', index.read_text()))
     main(["report", "out"])
-    rows = [row[:3] for row in Page("out").tables["results"]]
-    assert rows == [["variant", "lr", "momentum"], ["a", "0.1", ""], ["b", "", "0.2"]]
+    header, first, _, third, _ = (row[:3] for row in Page("out").tables["results"])
+    assert header == ["variant", "lr", "momentum"]
+    assert (first, third) == (["a", "0.1", ""], ["b", "", "0.5"])
+    assert len({figure.axes[0].lines[0].get_color() for figure in drawn}) == 2
