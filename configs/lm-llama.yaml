@@ -18,6 +18,8 @@ model:
       attn_implementation: eager
     optimizer:
       class_path: gaugelab.optim.DDCKronMuon
+      init_args:
+        lr: 0.0566
     schedule:
       class_path: gaugelab.optim.WarmupDecay
       init_args:

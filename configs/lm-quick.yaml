@@ -18,7 +18,7 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCKronMuon
       init_args:
-        lr: 2.0e-2
+        lr: 3.0e-2
         weight_decay: 0.1
     schedule:
       class_path: gaugelab.optim.WarmupDecay

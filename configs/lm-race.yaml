@@ -9,6 +9,9 @@ model:
     transformer:
       depth: 3
       width: 256
+    optimizer:
+      init_args:
+        lr: 4.0e-2
     schedule:
       init_args:
         warmup_steps: 10

@@ -24,7 +24,7 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCKronMuon
       init_args:
-        lr: 1.0e-2
+        lr: 2.0e-2
         weight_decay: 0.1
     schedule:
       class_path: gaugelab.optim.WarmupDecay

@@ -5,6 +5,9 @@ data:
     image_size: 32
 model:
   init_args:
+    optimizer:
+      init_args:
+        lr: 0.0283
     schedule:
       init_args:
         warmup_steps: 20

@@ -162,7 +162,7 @@ class DDCKronMuon(MatrixDDC):
         params: Parameter groups with roles, from `param_groups`.
         gauges: The symmetries to respect.
         lr: Learning rate, in AdamW's units: a matrix's step has the size of Muon's under
-            `match_rms_adamw`. The best rate is about ten times AdamW's.
+            `match_rms_adamw`. The best rate is about twice Muon's.
         weight_decay: Decoupled weight decay.
         momentum: Decay rate of the hidden matrices' momentum.
         nesterov: Whether to look ahead along the momentum.
@@ -187,7 +187,7 @@ class DDCKronMuon(MatrixDDC):
         params: ParamsT,
         gauges: Sequence[Gauge] | None = None,
         *,
-        lr: float = 2e-2,
+        lr: float = 3e-2,
         weight_decay: float = 0.1,
         momentum: float = 0.8,
         nesterov: bool = True,

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import RunError
 from .index import SweepRun
 from .plan import Job, Plan, Variant
-from .search import Point, Refinement, refined
+from .search import Point, Rank, Refinement, refined
 from .study import Setting, best_of_each, check_logged, declared_metrics, edge_notes, read_study
 
 
@@ -18,7 +18,7 @@ def further_rounds(plan: Plan, out: Path) -> Iterator[list[Job]]:
         return
     better = _better_way(refinement, _read(plan.jobs, out), out)
 
-    def rank(variant: Variant, point: Point) -> tuple[int, float]:
+    def rank(variant: Variant, point: Point) -> Rank:
         return Setting({}, _read(plan.jobs_at(variant, point), out)).rank(refinement.by, better)
 
     searches = [refined(v.grid, refinement, partial(rank, v)) for v in plan.variants]

@@ -1,5 +1,6 @@
 """A pattern search that starts from a grid, and ends where its best point has worse neighbours."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import combinations, product
@@ -9,6 +10,8 @@ from ..errors import RunError
 from .axes import Axis
 
 MAX_HALVINGS = 4  # values are rounded, so a finer spacing would repeat them
+NEGLIGIBLE = 2e-4  # a relative gain that is not worth following, as from a decay near zero
+Rank = tuple[int, float]  # runs without a result, then the mean; less is better
 Point = dict[str, Any]  # a value for each option of the grid
 Positions = tuple[float, ...]  # the same, as places along their axes
 
@@ -65,7 +68,7 @@ def read_refinement(
 
 
 def refined(
-    grid: Mapping[str, Sequence[Any]], refinement: Refinement, rank: Callable[[Point], Any]
+    grid: Mapping[str, Sequence[Any]], refinement: Refinement, rank: Callable[[Point], Rank]
 ) -> Generator[list[Point]]:
     """The rounds of points to run after the grid's own. The best point has the least `rank`.
 
@@ -78,23 +81,35 @@ def refined(
         moving = [option for option in lattice.axes if refinement.halvings_of(option) >= level]
         widths = (1, 2) if refinement.diagonals and level == 0 else (1,)
         while True:
-            best = min(tried, key=tried.__getitem__)
-            known = [lattice.point(place) for place in tried]
             groups = (group for width in widths for group in combinations(moving, width))
             # One option or pair at a time, so that the next starts from a better point.
-            rounds = (
-                [
-                    p
-                    for p in lattice.around(best, group, 0.5**level)
-                    if lattice.point(p) not in known
-                ]
-                for group in groups
-            )
+            rounds = (_worth_trying(lattice, tried, group, 0.5**level) for group in groups)
             places = next(filter(None, rounds), [])[: max(0, refinement.max_settings - len(tried))]
             if not places:
                 break
             yield [lattice.point(place) for place in places]
             tried |= {place: rank(lattice.point(place)) for place in places}
+
+
+def is_barely_better(best: Rank, other: Rank) -> bool:
+    """An exact tie is not: it comes of failed runs or of a coarse tag, and says nothing."""
+    return (
+        best < other and best[0] == other[0] and math.isclose(best[1], other[1], rel_tol=NEGLIGIBLE)
+    )
+
+
+def _worth_trying(
+    lattice: "_Lattice", tried: Mapping[Positions, Rank], options: Sequence[str], step: float
+) -> list[Positions]:
+    """The best place's new neighbours, except in a direction that has stopped paying."""
+    best = min(tried, key=tried.__getitem__)
+    known, places = [lattice.point(place) for place in tried], []
+    for place in lattice.around(best, options, step):
+        behind = tuple(2 * centre - ahead for centre, ahead in zip(best, place, strict=True))
+        is_flat = behind in tried and is_barely_better(tried[best], tried[behind])
+        if not is_flat and lattice.point(place) not in known:
+            places.append(place)
+    return places
 
 
 class _Lattice:

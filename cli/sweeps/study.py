@@ -15,6 +15,7 @@ from ..runs.headlines import Metrics
 from .axes import Axis
 from .index import INDEX, SweepRun, read_label, read_runs
 from .plan import words
+from .search import is_barely_better
 from .statistics import Estimate, estimate
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -102,13 +103,17 @@ def axes_of(variant: list[Setting]) -> dict[str, Axis]:
 
 
 def edge_notes(settings: list[Setting], tag: str, better: str) -> list[str]:
-    """A sentence for each variant whose best setting has no other on one of its sides."""
+    """A sentence for each variant whose best setting is on an edge, and better than those inside."""
     notes = []
     for variant, best in zip(
         by_variant(settings), best_of_each(settings, tag, better), strict=True
     ):
+        least = best.rank(tag, better)
+        level = [best, *(s for s in variant if is_barely_better(least, s.rank(tag, better)))]
         edges = [
-            option for option, axis in axes_of(variant).items() if axis.is_end(best.value(option))
+            option
+            for option, axis in axes_of(variant).items()
+            if all(axis.is_end(setting.value(option)) for setting in level)
         ]
         if edges and best.estimate(tag):
             notes.append(

@@ -206,7 +206,7 @@ def test_a_best_setting_on_an_edge_is_flagged_and_each_variants_profile_is_drawn
 ):
     drawn, draw = [], figures.search_profile
     monkeypatch.setattr(figures, "search_profile", lambda *a: drawn.append(a) or draw(*a))
-    curves = {"inside": (3, 1, 2), "high": (3, 2, 1), "low": (1, 2, 3)}
+    curves = {"inside": (3, 1, 2), "high": (3, 2, 1), "low": (1, 2, 3), "flat": (1, 1.0001, 3)}
     plant(
         {
             (variant, rate): losses(loss)

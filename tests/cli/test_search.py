@@ -22,7 +22,7 @@ def search(grid, loss, **settings):
 
     def rank(point):
         assert point in tried, "the search read a result before it had asked for that run"
-        return loss(**point)
+        return 0, loss(**point)
 
     for points in refined(grid, Refinement(**settings), rank):
         assert not [point for point in points if point in tried]
@@ -78,6 +78,11 @@ def test_a_search_halves_only_the_named_options_and_stops_at_its_limit():
     grid = {"lr": [1.0, 2.0], "decay": [1.0, 2.0]}
     assert search(grid, bowl, halvings={"lr": 1})[0] == {"lr": 1.41, "decay": 1.0}
     assert len(search(grid, lambda lr, decay: lr, max_settings=9)) == 9
+
+
+def test_a_decay_that_is_best_at_zero_is_followed_only_while_it_pays():
+    found = search({"decay": [0.1, 1.0]}, lambda decay: 1 + decay, halvings=0)
+    assert found[0] == {"decay": 1e-5}
 
 
 def test_a_variant_has_a_grid_of_its_own():

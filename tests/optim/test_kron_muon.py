@@ -109,7 +109,7 @@ def test_the_rate_is_in_adamws_units(role):
 def test_without_whitening_hidden_weights_follow_muon():
     start, grads = torch.randn(8, 12, dtype=torch.float64), correlated(12, (8, 12))
     found, _ = stepped(start, grads, "hidden", power=0.0)
-    settings = {"lr": 2e-2, "momentum": 0.8, "adjust_lr_fn": "match_rms_adamw"}
+    settings = {"lr": 3e-2, "momentum": 0.8, "adjust_lr_fn": "match_rms_adamw"}
     muon = DDCMuon([{"params": [start.requires_grad_()], "role": "hidden"}], [], **settings)
     for start.grad in grads:
         muon.step()
