@@ -1,6 +1,6 @@
 # Why some seeds stall near 98%: DDCMuon with one rate for Muon and Adam, and two remedies
 config: grok-clip
-seeds: [100, 101, 102, 103, 104, 105]
+seeds: [3, 100, 101, 102, 103, 104, 105]
 options:
   data.operation: mul
   model.transformer.activation: relu

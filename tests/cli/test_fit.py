@@ -45,6 +45,9 @@ BY_FAMILY = {
     "grok": ("val/accuracy", ""),
     "synthetic": ("", ""),
     "lm": ("val/gap val/train_loss gauge/rope_rotation/drift", ""),
+    "lm-llama": ("val/gap", ""),
+    "lm-race": ("val/gap", ""),
+    "vit-race": ("val/accuracy", ""),
     "vit": (
         "val/accuracy val/top5_accuracy fisher/stable_rank/head fisher/readable_cells "
         "fisher/median_activation_min",
@@ -118,12 +121,13 @@ def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
 @pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick"])
 def test_every_family_learns_with_every_optimizer(config, optimizer, capsys):
     options = [f"--model.optimizer={optimizer}", "--model.schedule=null", "--fisher=null"]
-    options += ["--model.optimizer.lr=3e-3", "--trainer.val_check_interval=100"]
+    rate = 0.03 if optimizer == "DDCKronMuon" else 0.003
+    options += [f"--model.optimizer.lr={rate}", "--trainer.val_check_interval=100"]
     options += [
         f"--{slot}=null" for slot in ("spectrum", "ordinal", "latent", "ablation", "snapshots")
     ]
     fit(config, *options, "--trainer.gradient_clip_val=5", steps=40)
-    assert f"{optimizer.rpartition('.')[2]}(lr=0.003" in capsys.readouterr().out
+    assert f"{optimizer.rpartition('.')[2]}(lr={rate}" in capsys.readouterr().out
     fit(config, *options, "--model.optimizer.lr=0", run_dir="idle", steps=40)
     # On the same batches, so that their order cannot pass for learning.
     trained, idle = (list(load_run(x).curves["train/loss"].values())[-10:] for x in ("run", "idle"))
