@@ -5,8 +5,7 @@ variants:
   adamw:
     model.optimizer: DDCAdam
     model.gauges: []
-    grid: &slower {model.optimizer.lr: [0.005, 0.01]}
-  ddc-adam: {model.optimizer: DDCAdam, grid: *slower}
+    grid: {model.optimizer.lr: [0.005, 0.01]}
   ddc-muon: {}
 grid:
   model.optimizer.lr: [0.02, 0.04]
