@@ -46,11 +46,13 @@ class HuggingFaceLanguageModel(NextTokenModel):
             n for n in options if not (hasattr(defaults, n) or hasattr(defaults, f"_{n}"))
         ]:
             raise ModelError(f"The config of {model_type} has no option {unknown[0]!r}.")
-        sizes = {"vocab_size": vocab_size, "max_position_embeddings": context}
+        fixed: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "max_position_embeddings": context,
+            "use_cache": False,
+        }
         try:
-            self.network = AutoModelForCausalLM.from_config(
-                kind(**sizes | {"use_cache": False} | options)
-            )
+            self.network = AutoModelForCausalLM.from_config(kind(**fixed | options))
         except Exception as error:  # the checks of each architecture raise classes of their own
             raise ModelError(f"{model_type} does not take these options: {error}") from error
         self._vocab_size, self._context = vocab_size, context

@@ -162,7 +162,7 @@ class DDCKronMuon(MatrixDDC):
         params: Parameter groups with roles, from `param_groups`.
         gauges: The symmetries to respect.
         lr: Learning rate, in AdamW's units: a matrix's step has the size of Muon's under
-            `match_rms_adamw`. The best rate is about twice Muon's.
+            `match_rms_adamw`. The best rate is up to 2.5 times Muon's.
         weight_decay: Decoupled weight decay.
         momentum: Decay rate of the hidden matrices' momentum.
         nesterov: Whether to look ahead along the momentum.

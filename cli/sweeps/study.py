@@ -103,7 +103,7 @@ def axes_of(variant: list[Setting]) -> dict[str, Axis]:
 
 
 def edge_notes(settings: list[Setting], tag: str, better: str) -> list[str]:
-    """A sentence for each variant whose best setting is on an edge, and better than those inside."""
+    """A sentence for each variant whose best setting is on an edge, and beats those inside."""
     notes = []
     for variant, best in zip(
         by_variant(settings), best_of_each(settings, tag, better), strict=True

@@ -7,9 +7,11 @@ variants:
   muon: &muon
     model.optimizer: DDCMuon
     model.optimizer.adjust_lr_fn: match_rms_adamw
-    model.optimizer.lr: 0.04
+    model.optimizer.lr: 0.0566
     model.gauges: []
-  ddc-muon: {<<: *muon, model.gauges: [logit_shift, rescale, rotation]}
+  muon-matched: {<<: *muon, model.optimizer.lr: 0.04}
+  ddc-muon: {<<: *muon, model.optimizer.lr: 0.04, model.gauges: [logit_shift, rescale, rotation]}
+  ddc-kron-muon: {model.optimizer: DDCKronMuon, model.optimizer.lr: 0.08, model.optimizer.weight_decay: 0.5}
   log-norm: {model.optimizer.scale_step: log_norm, model.optimizer.lr: 0.02, model.optimizer.weight_decay: 0.5}
   rescale-only: {model.gauges: [rescale]}
   rotations-only: {model.gauges: [rotation]}
