@@ -79,7 +79,12 @@ def test_a_sweep_of_format_1_opens_reports_resumes_and_knows_its_text(capsys):
     losses = [summary(f"out/lr=0.01,seed={seed}")["val/loss"] for seed in (0, 1)]
     assert f"lr=0.01: val/loss {sum(losses) / 2:.4g}" in capsys.readouterr().out
 
-    Path("sweep.yaml").write_text(Path("sweep.yaml").read_text().replace("[0, 1]", "[0, 1, 2]"))
+    grown = Path("sweep.yaml").read_text().replace("[0, 1]", "[0, 1, 2]")
+    Path("sweep.yaml").write_text(grown)
+    assert "was gaugelab.optim.DDCAdam" in refusal(["sweep", "sweep.yaml", "--out=out"])
+    # The changelog's step for a sweep of `lm-quick`, whose optimizer was DDCAdam.
+    old_optimizer = "options:\n  model.optimizer: DDCAdam\n  model.optimizer.betas: [0.9, 0.98]\n"
+    Path("sweep.yaml").write_text(grown.replace("options:\n", old_optimizer))
     Path("other.txt").write_text(Path("text.txt").read_text().replace("times", "TIMES"))
     assert "not the data" in refusal(["sweep", "sweep.yaml", "--out=out", "--data.path=other.txt"])
     out, _ = finish(start("sweep", "sweep.yaml", "--out=out"))
