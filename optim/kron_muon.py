@@ -1,13 +1,13 @@
 """Muon between Kronecker whiteners, lifted."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .ddc import check_choice, check_positive, check_range
+from .ddc import check_positive, check_range
 from .gauges import Gauge
 from .linalg import inverse_powers, relative
 from .matrix import (
@@ -20,7 +20,7 @@ from .matrix import (
     shared,
     sides,
 )
-from .muon import Precision, choose_dtype_, newton_schulz
+from .muon import Precision, check_newton_schulz, choose_dtype_, newton_schulz
 from .rule import Pool, Rule, Settings, State, adam_direction
 
 SIDES = ("left", "right")
@@ -208,8 +208,7 @@ class DDCKronMuon(MatrixDDC):
         check_positive("damping", damping)
         check_range("max_dim", max_dim, 0)
         check_range("max_aspect", max_aspect, 1)
-        check_range("ns_steps", ns_steps, 1)
-        check_choice("ns_precision", ns_precision, get_args(Precision))
+        check_newton_schulz(ns_steps, ns_precision)
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,

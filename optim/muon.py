@@ -48,6 +48,11 @@ def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype | None = None
     return x.to(matrices.dtype)
 
 
+def check_newton_schulz(ns_steps: int, ns_precision: Precision) -> None:
+    check_range("ns_steps", ns_steps, 1)
+    check_choice("ns_precision", ns_precision, get_args(Precision))
+
+
 @cache
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 matrices natively, and does not just emulate that."""
@@ -119,8 +124,7 @@ class DDCMuon(MatrixDDC):
         eps: float = 1e-8,
         **options: Any,
     ) -> None:
-        check_range("ns_steps", ns_steps, 1)
-        check_choice("ns_precision", ns_precision, get_args(Precision))
+        check_newton_schulz(ns_steps, ns_precision)
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,

@@ -15,7 +15,7 @@ from ..runs.headlines import Metrics
 from .axes import Axis
 from .index import INDEX, SweepRun, read_label, read_runs
 from .plan import words
-from .search import is_barely_better
+from .search import Rank, is_barely_better
 from .statistics import Estimate, estimate
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -61,7 +61,7 @@ class Setting:
         ours, theirs = self.by_seed(tag), other.by_seed(tag)
         return estimate([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
 
-    def rank(self, tag: str, better: str) -> tuple[int, float]:
+    def rank(self, tag: str, better: str) -> Rank:
         """Least for the best setting. The number of runs that lack the tag counts first."""
         found = self.estimate(tag)
         if found is None:
