@@ -1,6 +1,8 @@
 """Gauges, their discovery, and the optimizers that respect them. Needs torch alone."""
 
 from .adam import DDCAdam
+from .alignment import align
+from .balancing import balanced_weights
 from .canonical import canonical_weights
 from .ddc import DDC
 from .discovery import find_gauges, verify_gauges
@@ -27,6 +29,8 @@ __all__ = [
     "Kind",
     "Rule",
     "WarmupDecay",
+    "align",
+    "balanced_weights",
     "canonical_weights",
     "find_gauges",
     "param_groups",

@@ -40,7 +40,7 @@ def stacks(
     for gauge in gauges:
         for block in gauge.blocks:
             blocks[block.parameter].append(block)
-    pieces = {parameter: _pieces(parameter, found) for parameter, found in blocks.items()}
+    pieces = {parameter: pieces_of(parameter, found) for parameter, found in blocks.items()}
 
     alike: dict[Hashable, list[tuple[list[Block], tuple[Action, ...]]]] = defaultdict(list)
     lists: dict[Hashable, list[Block]] = defaultdict(list)
@@ -92,7 +92,7 @@ def _form(piece: Block) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.device, piece.axis, piece.span, piece.offset
 
 
-def _pieces(parameter: Tensor, blocks: list[Block]) -> list[Block]:
+def pieces_of(parameter: Tensor, blocks: list[Block]) -> list[Block]:
     """`parameter`, divided at every edge of its blocks."""
     experts = next((block.experts for block in blocks), None)
     if not (cut := [(block, block.cut) for block in blocks if block.cut]):

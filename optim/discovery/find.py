@@ -13,12 +13,9 @@ from ..errors import GaugeError, GaugeWarning
 from ..gauges import ACTIONS, Gauge, Gauges
 from ..isolation import standard_modes, unwrap
 from ..layout import check_compatible
-from .gradient import Gradient
+from .gradient import best_probe
 from .probe import Probe
 
-# Sizes of the stand-in weights, tried in turn: signals die in deep plain networks at the first,
-# and saturate in deep residual ones without norms.
-GAINS = (0.6, 1.4, 0.25)
 PATIENCE = 3  # like candidates that may fail in a row before the rest are given up
 
 
@@ -89,9 +86,9 @@ def verify_gauges(
             raise GaugeError(f"{gauge} moves something that is not a trainable part of the model.")
     check_compatible(gauges)
     with standard_modes(model):
-        probe = _best_probe(model, example_input, logits, dtype)[0]
-        if gauges and not _runs(probe):
-            probe = _best_probe(model, example_input, logits, torch.float32)[0]
+        probe = best_probe(model, example_input, logits, dtype)[0]
+        if gauges and not probe.runs():
+            probe = best_probe(model, example_input, logits, torch.float32)[0]
         if gauges and not probe.preserved_by(gauges):
             false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
             names = ", ".join(probe.names[block.parameter] for block in false.blocks)
@@ -110,41 +107,14 @@ def _calibrated(gauges: list[Gauge], gain_size: float | None) -> list[Gauge]:
 def _search(model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype) -> list[Gauge] | None:
     """The confirmed candidates, or None if the model runs in float32 but not in `dtype`."""
     probe, candidates = _propose(model, inputs, logits, dtype)
-    return _confirm(probe, candidates) if _runs(probe) else None
-
-
-def _runs(probe: Probe) -> bool:
-    """Whether the model runs in the probe's precision. In float32 it must."""
-    try:
-        probe.prepare()
-    except (RuntimeError, TypeError):  # a kernel or a device without float64, or too little memory
-        if probe.dtype == torch.float32:
-            raise
-        return False
-    return True
-
-
-def _best_probe(
-    model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
-) -> tuple[Probe, Gradient]:
-    """The first probe under which every layer in use affects the output, or else the best."""
-    flaws = {}
-    for gain in GAINS:
-        probe = Probe(model, inputs, logits, dtype, gain)
-        gradient = Gradient(probe)
-        if not gradient.flaws:
-            return probe, gradient
-        flaws[probe] = gradient.flaws
-        del gradient
-    probe = min(flaws, key=flaws.__getitem__)
-    return probe, Gradient(probe)
+    return _confirm(probe, candidates) if probe.runs() else None
 
 
 def _propose(
     model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
 ) -> tuple[Probe, list[Gauge]]:
     """Candidates in order of preference: a rotation goes before the scalings that overlap it."""
-    probe, gradient = _best_probe(model, inputs, logits, dtype)
+    probe, gradient = best_probe(model, inputs, logits, dtype)
     found = [gauge for kind in ACTIONS for gauge in kind.propose(gradient)]
 
     # A layer that the example never exercised could read a gauge's channels unseen.

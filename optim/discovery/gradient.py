@@ -21,6 +21,9 @@ from ..isolation import Precision, isolated
 from .heads import HeadPair, find_head_pairs
 from .probe import Probe
 
+# Sizes of the stand-in weights, tried in turn: signals die in deep plain networks at the first,
+# and saturate in deep residual ones without norms.
+GAINS = (0.6, 1.4, 0.25)
 SILENT = 1e-6  # a layer whose effect is below this share of the largest one is out of reach
 LARGE_OUTPUT = 15  # above the log of any vocabulary; attention is saturated by then
 
@@ -111,15 +114,8 @@ class Gradient:
 
     def views(self, block: Block) -> tuple[Tensor, Tensor]:
         """A block's weights and gradient, each as [channels, everything else]."""
-        weight, grad = (
-            block.view(source[block.parameter]) for source in (self._weights, self._grads)
-        )
-        axes = (block.axis, block.axis + 1) if block.cut else (block.axis,)
-        front = tuple(range(len(axes)))
-        return (
-            weight.movedim(axes, front).reshape(block.channels, -1),
-            grad.movedim(axes, front).reshape(block.channels, -1),
-        )
+        weight, grad = self._weights[block.parameter], self._grads[block.parameter]
+        return block.rows(weight), block.rows(grad)
 
     def effect(self, block: Block) -> float:
         """How much the output depends on a block: the size of `W * grad`."""
@@ -146,6 +142,22 @@ class Gradient:
                 part + block.offset * self._grads[parameter].cpu() if block.offset else part
             )
         return torch.stack(parts).sum(0)
+
+
+def best_probe(
+    model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
+) -> tuple[Probe, Gradient]:
+    """The first probe under which every layer in use affects the output, or else the best."""
+    flaws = {}
+    for gain in GAINS:
+        probe = Probe(model, inputs, logits, dtype, gain)
+        gradient = Gradient(probe)
+        if not gradient.flaws:
+            return probe, gradient
+        flaws[probe] = gradient.flaws
+        del gradient
+    probe = min(flaws, key=flaws.__getitem__)
+    return probe, Gradient(probe)
 
 
 class _Usage(Precision):

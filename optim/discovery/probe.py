@@ -65,9 +65,10 @@ class Probe:
             values.uniform_(centre - radius, centre + radius, generator=rng)
             yield parameter, values.to(parameter.device, dtype)
 
-    def outputs(self, stand_ins: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    def outputs(self, stand_ins: Mapping[Tensor, Tensor], inputs: Any = None) -> list[Tensor]:
         """Every floating-point output, the main one first and as log-probabilities if `logits`."""
-        found = dict(_tensors(call(self.model, stand_ins, self._inputs)))
+        inputs = self._inputs if inputs is None else inputs
+        found = dict(_tensors(call(self.model, stand_ins, inputs)))
         if not found:
             raise GaugeError("The model returned no floating-point tensor.")
         main = min(found, key=lambda path: (path[-1:] != ("logits",), found[path].ndim == 0))
@@ -79,10 +80,15 @@ class Probe:
             )
         return [first.log_softmax(-1) if self.logits else first, *found.values()]
 
-    def prepare(self) -> None:
-        """Compute the outputs that a true gauge must leave alone."""
-        self._stand_ins.update(self.draw(self.dtype))
-        self._expected = {training: self._run(training) for training in (False, True)}
+    def runs(self) -> bool:
+        """Whether the model runs in the probe's precision. In float32 it must."""
+        try:
+            self._prepare()
+        except (RuntimeError, TypeError):  # no float64 kernel or device, or too little memory
+            if self.dtype == torch.float32:
+                raise
+            return False
+        return True
 
     def preserved_by(self, gauges: Sequence[Gauge]) -> bool:
         """Whether large moves along `gauges` leave the outputs alone, in eval and train mode.
@@ -91,26 +97,36 @@ class Probe:
         """
         touched = dict.fromkeys(block.parameter for gauge in gauges for block in gauge.blocks)
         if not self._expected:
-            self.prepare()
+            self._prepare()
         for training, sign in ((False, 1), (True, -1)):
             rng = torch.Generator().manual_seed(0)
             for gauge in gauges:
                 gauge.randomize_(sign * math.log(LARGEST_SCALE[self.dtype]), rng, self._stand_ins)
-            found = self._run(training)
+            found = self.run(self._stand_ins, training)
             self._stand_ins.update(self.draw(self.dtype, touched))
-            for a, b in zip(found, self._expected[training], strict=True):
-                if a.shape != b.shape or not _agree(a, b, AGREEMENT[self.dtype]):
-                    return False
+            if not agree(found, self._expected[training], AGREEMENT[self.dtype]):
+                return False
         return True
 
-    def _run(self, training: bool) -> list[Tensor]:
+    def run(self, stand_ins: Mapping[Tensor, Tensor], training: bool = False) -> list[Tensor]:
+        """`outputs` in the probe's precision, without a graph."""
         with isolated(self.model, training=training), torch.no_grad(), Precision(self.dtype):
-            return self.outputs(self._stand_ins)
+            return self.outputs(stand_ins)
+
+    def _prepare(self) -> None:
+        """Compute the outputs that a true gauge must leave alone."""
+        self._stand_ins.update(self.draw(self.dtype))
+        self._expected = {mode: self.run(self._stand_ins, mode) for mode in (False, True)}
 
 
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    size = float(expected.nan_to_num(0, 0, 0).abs().max())  # masked logits are -inf in both
-    return torch.allclose(found, expected, rtol=0, atol=tolerance * size)
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+    """Whether each output is as expected, to `tolerance` times its largest entry."""
+
+    def is_close(a: Tensor, b: Tensor) -> bool:
+        size = float(b.nan_to_num(0, 0, 0).abs().max())  # masked logits are -inf in both
+        return a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=tolerance * size)
+
+    return all(is_close(a, b) for a, b in zip(found, expected, strict=True))
 
 
 def _tensors(output: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:

@@ -105,6 +105,22 @@ class Block:
         start, stop, groups = self.cut
         return tensor.unflatten(self.axis, (groups, -1)).narrow(self.axis + 1, start, stop - start)
 
+    def rows(self, tensor: Tensor) -> Tensor:
+        """This block's entries of a tensor as [channels, everything else]."""
+        return self._channels_first(tensor).reshape(self.channels, -1)
+
+    def write_rows_(self, tensor: Tensor, rows: Tensor) -> None:
+        """The inverse of `rows`."""
+        target = self._channels_first(tensor)
+        target.copy_(rows.reshape(target.shape))
+
+    def _channels_first(self, tensor: Tensor) -> Tensor:
+        view = self.view(tensor)
+        if self.experts:
+            return view.movedim(2, 0) if self.axis else view
+        axes = (self.axis, self.axis + 1) if self.cut else (self.axis,)
+        return view.movedim(axes, tuple(range(len(axes))))
+
     def by_expert(self, stacked: Tensor) -> Tensor:
         """A view of [n, ...] blocks with the parameter's own axes, [n, experts, a, b]."""
         if not self.experts:

@@ -65,9 +65,8 @@ def call(model: nn.Module, stand_ins: Mapping[Tensor, Tensor], inputs: Any) -> A
     else:
         args, kwargs = inputs if isinstance(inputs, tuple) else (inputs,), {}
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
-    parameters: dict[Tensor, Tensor] = {
-        p: stand_ins[p] if p in stand_ins else p.detach() for p in model.parameters()
-    }
+    parameters: dict[Tensor, Tensor] = {p: p.detach() for p in model.parameters()}
+    parameters |= stand_ins  # a buffer can have one too
     # Autograd cannot save what was made in inference mode.
     parameters |= {p: value.clone() for p, value in parameters.items() if value.is_inference()}
 
