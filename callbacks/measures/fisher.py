@@ -1,23 +1,24 @@
 """The Fisher matrix `mean(J^T H J)` of a model, without ever forming it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...optim import Gauge, canonical_weights
 from ...optim.isolation import isolated, unwrap
 from ..errors import MeasurementError
-from .krylov import project_off_
 from .lanczos import lanczos, quadrature
-from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, check_memory, leaf_of, output_of
+from .operators import Fisher, OutputFisher
+from .probe import Likelihood, ProbeBatch, check_memory, leaf_of
 
 MAX_TOP_K = 500
 WORKING_COPIES = 10  # of the weights, beside the Lanczos basis: the training state and the products
+OUTPUT_COST = 2  # the outputs' side must be this much smaller: it visits each chunk twice a product
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,14 @@ def fisher_spectrum(
     """
     check_settings(top_k, trace_samples, tolerance)
     probe = (inputs, mask, chunk_size, distributed)
-    with _fisher(model, probe, likelihood, gauges, vectors=10 + 3 * top_k) as fisher:
-        vectors = min(100 + 10 * top_k, fisher.room)
-        top = lanczos(fisher.times, fisher.template, top_k, tolerance, vectors)
-        samples = (fisher.sample(number) for number in range(trace_samples))
-        rest = torch.tensor(
-            [project_off_(g, top.basis)[1] ** 2 for g in samples], dtype=torch.float64
-        )
+    with _fisher(model, probe, likelihood, gauges, vectors=10 + 3 * top_k) as (fisher, room):
+        top = lanczos(fisher.times, fisher.template, top_k, tolerance, min(100 + 10 * top_k, room))
+        samples = [fisher.sample_trace(number, top.basis) for number in range(trace_samples)]
+    rest = torch.tensor(samples, dtype=torch.float64)
+    zeros = (0, min(top_k, _size(model)) - len(top.eigenvalues))  # beyond the outputs' number
+    values, residuals = F.pad(top.eigenvalues, zeros), F.pad(top.residuals, zeros)
     error = float(rest.std()) / trace_samples**0.5
-    return Spectrum(top.eigenvalues, top.residuals, top.trace + float(rest.mean()), error)
+    return Spectrum(values, residuals, top.trace + float(rest.mean()), error)
 
 
 def fisher_density(
@@ -104,10 +104,12 @@ def fisher_density(
     It costs `steps * vectors` products. The other arguments are those of `fisher_spectrum`.
     """
     probe = (inputs, mask, chunk_size, distributed)
-    with _fisher(model, probe, likelihood, gauges, vectors=steps) as fisher:
+    with _fisher(model, probe, likelihood, gauges, vectors=steps) as (fisher, _):
         runs = [quadrature(fisher.times, fisher.template, steps, seed) for seed in range(vectors)]
     values, shares = (torch.cat(parts) for parts in zip(*runs, strict=True))
-    return values, shares / vectors
+    if (seen := len(fisher.template) / _size(model)) == 1:
+        return values, shares / vectors
+    return F.pad(values, (0, 1)), F.pad(shares * seen / vectors, (0, 1), value=1 - seen)
 
 
 def check_settings(top_k: int, trace_samples: int, tolerance: float) -> None:
@@ -126,83 +128,23 @@ def _fisher(
     likelihood: Likelihood,
     gauges: Sequence[Gauge],
     vectors: int,
-) -> Iterator["_Fisher"]:
+) -> Iterator[tuple[Fisher, int]]:
+    """The operator on its smaller side, and how many of its vectors would fit in memory."""
     model = unwrap(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    size = sum(max(4, p.element_size()) * p.numel() for p in trainable)
-    what = f"The {vectors} Lanczos vectors of this measurement"
-    room = check_memory(model, (vectors + WORKING_COPIES) * size, what) // size - WORKING_COPIES
+    size, entry = _size(model), max(4, *(p.element_size() for p in trainable))
+    working = WORKING_COPIES * entry * size
+    check_memory(model, working, f"The {WORKING_COPIES} copies of the weights for this measurement")
     with isolated(model):
+        batch = ProbeBatch(model, *probe)
+        side = OutputFisher if OUTPUT_COST * batch.outputs < size else Fisher
+        vector = entry * (batch.outputs if side is OutputFisher else size)
+        what = f"The {vectors} Lanczos vectors of this measurement"
+        room = (check_memory(model, working + vectors * vector, what) - working) // vector
         canonical = canonical_weights(gauges)
-        weights = {p: leaf_of(canonical.get(p, p)) for p in trainable}
-        yield _Fisher(model, weights, ProbeBatch(model, *probe), likelihood, room)  # pyright: ignore[reportArgumentType]
+        weights: dict[Tensor, Tensor] = {p: leaf_of(canonical.get(p, p)) for p in trainable}
+        yield side(model, weights, batch, likelihood), room
 
 
-class _Fisher:
-    """Products with the Fisher matrix, summed over chunks and ranks. `room` vectors would fit."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        weights: dict[Tensor, Tensor],
-        batch: ProbeBatch,
-        likelihood: Likelihood,
-        room: int,
-    ) -> None:
-        self._batch, self.room = batch, room
-        self._linearise = lambda chunk: _Jacobian(model, weights, chunk, likelihood)
-        self._kept = self._linearise(batch.chunks[0]) if len(batch.chunks) == 1 else None
-        first = next(iter(weights))
-        zero = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
-        self.template = zero.expand(sum(weight.numel() for weight in weights))
-
-    def times(self, vector: Tensor) -> Tensor:
-        return self._pull_back(lambda j: j.curvature.times(j.times(vector)) / self._batch.targets)
-
-    def sample(self, number: int) -> Tensor:
-        """A random vector whose covariance is the Fisher matrix."""
-        return self._pull_back(lambda j: j.curvature.sample(number) / self._batch.targets**0.5)
-
-    def _pull_back(self, cotangent: Callable[["_Jacobian"], Tensor]) -> Tensor:
-        def part(chunk: Chunk) -> Tensor:
-            jacobian = self._kept or self._linearise(chunk)
-            return jacobian.transpose_times(cotangent(jacobian)).to(self.template.dtype)
-
-        return self._batch.total_(reduce(Tensor.add_, map(part, self._batch.chunks)))
-
-
-class _Jacobian:
-    """One chunk's Jacobian, as a retained forward graph."""
-
-    def __init__(
-        self, model: nn.Module, weights: dict[Tensor, Tensor], chunk: Chunk, likelihood: Likelihood
-    ) -> None:
-        self._output, self._weights = output_of(model, weights, chunk.inputs), [*weights.values()]
-        if not self._output.requires_grad:
-            raise MeasurementError(
-                "No gradient reaches a trainable parameter from the model's output. "
-                "Does its `forward` run under `torch.no_grad`?"
-            )
-        self.curvature = OutputCurvature(self._output, chunk, likelihood)
-
-    def times(self, vector: Tensor) -> Tensor:
-        """`J v`, as the derivative of `J^T u` with respect to u."""
-        cotangent, grads = self._transposed
-        parts = vector.split([weight.numel() for weight in self._weights])
-        tangents = [parts[i].view(grad.shape).to(grad.dtype) for i, grad in grads.items()]
-        return torch.autograd.grad([*grads.values()], cotangent, tangents, retain_graph=True)[0]
-
-    def transpose_times(self, cotangent: Tensor) -> Tensor:
-        cotangent = cotangent.to(self._output.dtype)
-        grads = torch.autograd.grad(
-            self._output, self._weights, cotangent, retain_graph=True, materialize_grads=True
-        )
-        return torch.cat([grad.to_dense().flatten() for grad in grads])
-
-    @cached_property
-    def _transposed(self) -> tuple[Tensor, dict[int, Tensor]]:
-        cotangent = torch.zeros_like(self._output, requires_grad=True)
-        grads = torch.autograd.grad(
-            self._output, self._weights, cotangent, create_graph=True, allow_unused=True
-        )
-        return cotangent, {i: g for i, g in enumerate(grads) if g is not None and g.requires_grad}
+def _size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

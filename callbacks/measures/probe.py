@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -16,15 +17,17 @@ from .targets import IGNORED, counted_in_forward, labels_of
 
 Likelihood = Literal["categorical", "gaussian"]
 CHUNK_SHARE = 1 / 16  # of the device's memory, for a chunk of more than one sample
+EXAMPLES = 4
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some samples of a probe: their inputs, which targets count, and the first one's number."""
+    """Some samples of a probe: their inputs, which targets count, and their numbers."""
 
     inputs: Any
     mask: Tensor | None
     start: int
+    stop: int
 
 
 class ProbeBatch:
@@ -34,6 +37,8 @@ class ProbeBatch:
         chunks: This rank's samples.
         targets: How many targets count, over all ranks.
         shape: The shape of one sample's output.
+        outputs: The number of outputs of the whole batch.
+        ranks: How many share it.
     """
 
     def __init__(
@@ -46,14 +51,15 @@ class ProbeBatch:
     ) -> None:
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
         total = len(next(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)))
-        rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-        if total < self._ranks:
-            raise MeasurementError(f"{self._ranks} devices cannot share a probe of {total}.")
+        rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        if total < self.ranks:
+            raise MeasurementError(f"{self.ranks} devices cannot share a probe of {total}.")
 
         def rows(start: int, stop: int) -> Any:
             return tree_map_only(Tensor, lambda x: x[start:stop] if x.ndim else x, inputs)
 
-        self.shape, footprint = _try_one(model, rows(0, 1))
+        self.shape, footprint = try_one(model, rows(0, 1))
+        self.outputs = total * self.shape.numel()
         memory = check_memory(
             model, footprint * min(total, chunk_size or 1), "One chunk of the probe"
         )
@@ -71,15 +77,23 @@ class ProbeBatch:
         self.targets = total * self.shape[:-1].numel() if mask is None else int(mask.sum())
         if not self.targets:
             raise MeasurementError("Every target of the probe batch is ignored.")
-        first, last = total * rank // self._ranks, total * (rank + 1) // self._ranks
+        first, last = total * rank // self.ranks, total * (rank + 1) // self.ranks
         spans = [(start, min(last, start + size)) for start in range(first, last, size)]
-        self.chunks = [Chunk(rows(a, b), None if mask is None else mask[a:b], a) for a, b in spans]
+        self.chunks = [
+            Chunk(rows(a, b), None if mask is None else mask[a:b], a, b) for a, b in spans
+        ]
 
     def total_(self, local: Tensor) -> Tensor:
         """`local`, summed over the ranks."""
-        if self._ranks > 1:
+        if self.ranks > 1:
             dist.all_reduce(local)
         return local
+
+
+def first_samples(inputs: Any) -> Any:
+    """Enough of a batch to find a model's symmetries from."""
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return tree_map_only(Tensor, lambda x: x[:EXAMPLES] if x.ndim else x, inputs)
 
 
 def check_memory(model: nn.Module, needed: int, what: str) -> int:
@@ -95,7 +109,7 @@ def check_memory(model: nn.Module, needed: int, what: str) -> int:
     return memory
 
 
-def _try_one(model: nn.Module, inputs: Any) -> tuple[torch.Size, int]:
+def try_one(model: nn.Module, inputs: Any) -> tuple[torch.Size, int]:
     """The shape of one sample's output, and about how many bytes a Fisher product takes for it."""
     weights: dict[Tensor, Tensor] = {p: leaf_of(p) for p in model.parameters() if p.requires_grad}
     saved: dict[int, int] = {}
@@ -124,7 +138,7 @@ def output_of(model: nn.Module, stand_ins: Mapping[Tensor, Tensor], inputs: Any)
     )
     if not isinstance(output, Tensor) or output.ndim < 2:
         raise MeasurementError(
-            "The Fisher needs a model that returns logits, [batch, ..., classes]."
+            "This measurement needs a model that returns logits, [batch, ..., classes]."
         )
     return output
 
@@ -141,9 +155,8 @@ class OutputCurvature:
         self._mask = None if chunk.mask is None else chunk.mask.to(output.device)[..., None]
 
     def times(self, vector: Tensor) -> Tensor:
-        vector = vector.double()
         if self._p is not None:
-            vector = self._p * (vector - (self._p * vector).sum(-1, keepdim=True))
+            vector = self._centred(vector).mul_(self._p)
         return vector if self._mask is None else vector * self._mask
 
     def sample(self, number: int) -> Tensor:
@@ -152,19 +165,36 @@ class OutputCurvature:
         index = index + self._start * self._shape[1:].numel() + (number << 44)
         for multiplier in (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85, 0x1B03738712FAD5C9):
             index = (index ^ (index >> 31) ^ 1) * multiplier
-        return self._root_times((index < 0).view(self._shape).double() * 2 - 1)
+        return self.root_times((index < 0).view(self._shape).double() * 2 - 1)
 
     def factors(self, samples: int) -> Iterator[Tensor]:
         """Vectors whose outer products sum to H: exactly, if `samples` of them are enough."""
         if len(self._shape) == 2 and self._shape[1] <= samples:
             for row in torch.eye(self._shape[1], dtype=torch.float64, device=self._device):
-                yield self._root_times(row.expand(self._shape))
+                yield self.root_times(row.expand(self._shape))
         else:
             for number in range(samples):
                 yield self.sample(number) / samples**0.5
 
-    def _root_times(self, vector: Tensor) -> Tensor:
+    def root_times(self, vector: Tensor) -> Tensor:
+        """`S v`, where `H = S S^T`."""
         if self._p is not None:
-            vector = self._p.sqrt() * vector
-            vector = vector - self._p * vector.sum(-1, keepdim=True)
+            vector = vector.to(torch.float64, copy=True).mul_(self._root_p)
+            vector.addcmul_(self._p, vector.sum(-1, keepdim=True), value=-1)
         return vector if self._mask is None else vector * self._mask
+
+    def root_transpose_times(self, vector: Tensor) -> Tensor:
+        if self._p is not None:
+            vector = self._centred(vector).mul_(self._root_p)
+        return vector if self._mask is None else vector * self._mask
+
+    @cached_property
+    def _root_p(self) -> Tensor:
+        assert self._p is not None
+        return self._p.sqrt()
+
+    def _centred(self, vector: Tensor) -> Tensor:
+        """A float64 copy, less its mean under p."""
+        assert self._p is not None
+        vector = vector.to(torch.float64, copy=True)
+        return vector.sub_((self._p[..., None, :] @ vector[..., None])[..., 0])

@@ -10,8 +10,10 @@ from torch import nn
 from torch.func import functional_call, jacrev
 from twins import TARGETS, TOKENS, gauges_of, train, transformer
 
-from gaugelab.callbacks import fisher_spectrum
+from gaugelab.callbacks import fisher_density, fisher_spectrum
+from gaugelab.callbacks.measures import operators
 from gaugelab.callbacks.measures.lanczos import lanczos
+from gaugelab.callbacks.measures.row_spaces import in_row_spaces
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
 
 
@@ -145,3 +147,59 @@ def test_nothing_is_disturbed_even_in_inference_mode():
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert model.training
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+class Decoder(nn.Module):
+    """Wide for its probe, with a tied table, a layer used twice and a transposed weight."""
+
+    def __init__(self, tied):
+        super().__init__()
+        self.table, self.once = nn.Embedding(30, 14), nn.Linear(14, 14)
+        self.twice, self.head = nn.Linear(14, 14), nn.Linear(14, 30, bias=False)
+        self.transposed = nn.Parameter(torch.randn(14, 14) / 4)
+        if tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        x = self.twice(self.once(self.twice(self.table(tokens)).tanh()).cumsum(1))
+        x = torch.addmm(x[0, 0] * 0, x.flatten(0, 1), self.transposed).view_as(x)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "gaussian"])
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_outputs_side_has_the_dense_spectrum(tied, chunk_size, likelihood, monkeypatch):
+    model, tokens = Decoder(tied).double(), torch.tensor([[3, 7, 3], [7, 1, 20]])
+    monkeypatch.setattr(operators.Fisher, "times", None)  # the weights' side is not used
+    options = {"likelihood": likelihood, "chunk_size": chunk_size, "trace_samples": 64}
+    found = fisher_spectrum(model, tokens, top_k=5, tolerance=1e-9, **options)
+    expected = dense_eigenvalues(model, tokens, likelihood)
+    torch.testing.assert_close(found.eigenvalues, expected[:5], rtol=1e-8, atol=0)
+    assert abs(found.trace - expected.sum()) < 4 * found.trace_error + 1e-9 * found.trace
+
+
+def test_a_few_rows_need_no_gradient_of_a_wide_matrix():
+    model, tokens = Decoder(tied=False), torch.tensor([[3, 7, 3], [7, 1, 20]])
+    _, leaves = in_row_spaces(lambda: model(tokens), model.parameters())
+    shapes = {n: tuple(x.shape) for (n, _), x in zip(model.named_parameters(), leaves, strict=True)}
+    assert shapes["table.weight"] == (4, 14)
+    assert shapes["once.weight"] == shapes["transposed"] == (6, 14)
+    assert (shapes["head.weight"], shapes["twice.weight"]) == ((6, 30), (14, 14))
+
+
+def test_beyond_the_number_of_outputs_the_eigenvalues_are_zero():
+    model, x = nn.Linear(40, 1, bias=False).double(), torch.randn(3, 40).double()
+    found = fisher_spectrum(model, x, top_k=5, likelihood="gaussian", tolerance=1e-9)
+    torch.testing.assert_close(found.eigenvalues, dense_eigenvalues(model, x, "gaussian")[:5])
+    values, shares = fisher_density(model, x, likelihood="gaussian")
+    assert (shares.sum(), shares[values > 1e-9].sum()) == pytest.approx((1, 3 / 40))
+
+
+def test_large_products_through_onednn_match_float64():
+    model = nn.Sequential(nn.Linear(96, 400), nn.Tanh(), nn.Linear(400, 100))
+    x = torch.randn(1500, 96)
+    found = fisher_spectrum(model, x, top_k=1, tolerance=1e-5)
+    expected = fisher_spectrum(model.double(), x.double(), top_k=1, tolerance=1e-5)
+    torch.testing.assert_close(found.eigenvalues, expected.eigenvalues, rtol=1e-4, atol=0)
+    assert found.trace == pytest.approx(expected.trace, rel=1e-4)
