@@ -20,7 +20,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/pyright
 
 # `make bench ROWS=fisher` runs some of them.
-ROWS := grokking optimizers fisher images jepa sweep discovery sizes finetuning
+ROWS := grokking optimizers fisher coefficient images jepa sweep discovery sizes finetuning
 bench: $(VENV)/has-bench
 	set -e; for row in $(ROWS); do $(BIN)/python benchmarks/$$row.py; done
 

@@ -1,12 +1,15 @@
 """Lightning callbacks that measure geometry. They work on any LightningModule."""
 
 from .ablation import RowAblation
+from .coefficient import LearningCoefficient
 from .drift import GaugeDrift
 from .errors import MeasurementError, MeasurementWarning
 from .fisher import FisherSpectrum
 from .latent import LatentGeometry
+from .measures.coefficient import learning_coefficient
 from .measures.fisher import fisher_density, fisher_spectrum
 from .measures.layers import layer_spectra
+from .measures.scan import singular_orders
 from .ordinal import OrdinalGeometry
 from .scheduled import ScheduledCallback
 from .scramble import Scramble
@@ -16,6 +19,7 @@ __all__ = [
     "FisherSpectrum",
     "GaugeDrift",
     "LatentGeometry",
+    "LearningCoefficient",
     "MeasurementError",
     "MeasurementWarning",
     "OrdinalGeometry",
@@ -26,4 +30,6 @@ __all__ = [
     "fisher_density",
     "fisher_spectrum",
     "layer_spectra",
+    "learning_coefficient",
+    "singular_orders",
 ]

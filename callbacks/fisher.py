@@ -19,6 +19,7 @@ from .errors import MeasurementError
 from .measures.fisher import check_settings, fisher_density, fisher_spectrum
 from .measures.layers import NOT_LINEAR, describe_left_out, layer_spectra
 from .measures.order import LayerHistory
+from .measures.scan import Scan, singular_orders
 from .measures.targets import counted_outside_forward, labels_of
 from .protocols import Probed, data_of, inputs_of, likelihood_of, symmetries_of, targets_of
 from .scheduled import ScheduledCallback
@@ -41,6 +42,8 @@ class FisherSpectrum(ScheduledCallback):
         every: Fire at multiples of this step.
         per_decade: Fire this many times for each factor of ten in the step.
         figures_every: Draw figures at multiples of this step, besides at the end.
+        orders: Also scan each layer's weakest unit or direction for its singular order, which
+            needs no trajectory: `fisher/scan_order/<layer>`.
     """
 
     option = "fisher"
@@ -68,6 +71,7 @@ class FisherSpectrum(ScheduledCallback):
         every: int | None = None,
         per_decade: int | None = None,
         figures_every: int | None = None,
+        orders: bool = False,
     ) -> None:
         super().__init__(every, per_decade, figures_every)
         check_settings(top_k, trace_samples, tolerance)
@@ -75,11 +79,13 @@ class FisherSpectrum(ScheduledCallback):
             raise MeasurementError("probe_size and chunk_size must be positive.")
         self.top_k, self.probe_size, self.chunk_size = top_k, probe_size, chunk_size
         self.canonical, self.density, self.layers = canonical, density, layers
+        self.orders = orders
         self.tolerance, self.trace_samples = tolerance, trace_samples
         self._first_batch: Any = None  # inputs and mask: the probe, where the data offers none
         self._gauges: Sequence[Gauge] = ()
         self._history = LayerHistory()
         self._profiles: dict[str, dict[str, float]] = {}
+        self._scans: dict[str, Scan] = {}
 
     def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         inputs, targets = inputs_of(batch), targets_of(batch)
@@ -93,7 +99,7 @@ class FisherSpectrum(ScheduledCallback):
                     (inputs, mask),
                 )
                 self._first_batch = trainer.strategy.broadcast(head)
-        if self.canonical or self.layers:
+        if self.canonical or self.layers or self.orders:
             self._gauges = symmetries_of(module, inputs)
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
@@ -111,7 +117,8 @@ class FisherSpectrum(ScheduledCallback):
             values[f"{prefix}/residual"] = float(relative.nan_to_num(0, math.inf).max())
             values[f"{prefix}/trace"] = found.trace
             values[f"{prefix}/trace_error"] = found.trace_error
-        return values | (self._measure_layers(trainer, module, probe) if self.layers else {})
+        values |= self._measure_layers(trainer, module, probe) if self.layers else {}
+        return values | (self._measure_orders(module, probe) if self.orders else {})
 
     def before_figures(self, trainer: Trainer, module: LightningModule) -> None:
         if self.density:
@@ -124,6 +131,8 @@ class FisherSpectrum(ScheduledCallback):
         if self._profiles:
             yield "fisher_layers", figures.layer_profiles(self._profiles)
             yield "singular_orders", figures.order_table(self._history.fits(likelihood_of(module)))
+        if self._scans:
+            yield "order_scans", figures.order_scans(self._scans)
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_batch": self._first_batch, "history": self._history.state_dict()}
@@ -143,6 +152,15 @@ class FisherSpectrum(ScheduledCallback):
             "chunk_size": self.chunk_size,
             "distributed": trainer.world_size > 1,
         }
+
+    def _measure_orders(self, module: LightningModule, probe: dict[str, Any]) -> dict[str, float]:
+        scans = singular_orders(module, gauges=self._gauges, **probe)
+        self._scans = {name.removeprefix("network."): scan for name, scan in scans.items()}
+        values = {}
+        for name, scan in self._scans.items():
+            values[f"fisher/scan_order/{name}"] = scan.order or math.nan  # not readable
+            values[f"fisher/scan_distance/{name}"] = scan.distance
+        return values
 
     def _measure_layers(
         self, trainer: Trainer, module: LightningModule, probe: dict[str, Any]

@@ -133,13 +133,14 @@ def inputs_of(batch: Any) -> Any:
     return tuple(inputs) if isinstance(inputs, list) else inputs
 
 
-def targets_of(batch: Any) -> Tensor | None:
-    """A dict batch's `labels`, else its second entry, if that is a tensor of classes."""
+def targets_of(batch: Any, likelihood: Likelihood = "categorical") -> Tensor | None:
+    """A dict batch's `labels`, else its second entry, if that suits the likelihood."""
     if isinstance(batch, Mapping):
         targets = batch.get("labels")
     else:
         targets = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-    return targets if isinstance(targets, Tensor) and not targets.is_floating_point() else None
+    fits = isinstance(targets, Tensor) and targets.is_floating_point() == (likelihood == "gaussian")
+    return targets if fits else None
 
 
 def likelihood_of(module: LightningModule) -> Likelihood:

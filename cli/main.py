@@ -16,6 +16,7 @@ usage: gaugelab COMMAND [options]
   validate --run_dir=DIR     evaluate a run; also test and predict
   sweep SWEEP --out DIR      run seeds x settings, side by side
   report DIR                 write DIR/report.html, for a run or a sweep
+  compare RUN RUN            compare two runs or snapshots, as functions and as weights
   gauges -c CONFIG           list the symmetries of a config's model
   prepare -c CONFIG          download and cache a config's data
   configs                    list the shipped configs and sweeps
@@ -64,6 +65,10 @@ def _run(command: str, options: list[str]) -> None:
             from .reports.command import run_report
 
             run_report(options)
+        elif command == "compare":
+            from .comparisons.command import run_compare
+
+            run_compare(options)
         else:
             from .runs.command import run_command
 

@@ -62,6 +62,8 @@ def small(config, *options, steps=6):
         *(f"--trainer.{x}" for x in trainer),
         *(f"--fisher.{x}" for x in probe),
         *_SMALL[family],
+        *["--llc.steps=200", "--llc.chains=2", "--llc.localization=1000"]
+        * ("coefficient" in config),
     ]
     return ["fit", "-c", config, *shrunk, *options]
 

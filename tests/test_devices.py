@@ -5,11 +5,20 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from linear_networks import network
 from runs import assert_same_training
 from twins import TARGETS, TOKENS, train, transformer
 
-from gaugelab.callbacks import fisher_spectrum
-from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges, param_groups
+from gaugelab.callbacks import fisher_spectrum, learning_coefficient, singular_orders
+from gaugelab.optim import (
+    DDCAdam,
+    DDCKronMuon,
+    DDCMuon,
+    DDCShampoo,
+    align,
+    find_gauges,
+    param_groups,
+)
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 pytestmark = pytest.mark.parametrize(
@@ -31,6 +40,20 @@ def test_a_twin_on_the_device_agrees_with_one_on_the_host(device, base, position
         spectrum = fisher_spectrum(model, x, top_k=3, gauges=gauges, tolerance=1e-9)
         results.append((model(x).log_softmax(-1).cpu(), spectrum.eigenvalues))
     torch.testing.assert_close(*results, rtol=1e-8, atol=1e-9)
+
+
+def test_the_geometry_on_the_device(device):
+    model, inputs, targets = (x.to(device) for x in network((5, 3, 5), 0))
+    found = learning_coefficient(model, inputs, targets, likelihood="gaussian")
+    assert found.mean == pytest.approx(6.5, rel=0.1)
+
+    twin, tokens = copy.deepcopy(reference := transformer().to(device)), TOKENS.to(device)
+    for gauge in find_gauges(twin, tokens[:2], logits=True):
+        gauge.randomize_()
+    aligned = align(twin, reference, tokens[:4], logits=True)
+    torch.testing.assert_close(aligned.state_dict(), reference.state_dict())
+    orders = [scan.order for scan in singular_orders(twin, tokens).values()]
+    assert orders == pytest.approx([2] * 6, abs=0.05)
 
 
 @pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick", "vit-quick"])

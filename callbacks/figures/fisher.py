@@ -6,7 +6,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..measures.order import OBSERVABLES, Fit
 from .style import BLUE, GREY, panels, styled
 
 
@@ -43,26 +42,4 @@ def layer_profiles(layers: Mapping[str, Mapping[str, float]]) -> Figure:
         axis.grid(axis="y", color=GREY, linewidth=0.3, linestyle=":")
     axes[0].set_yticks(rows, layers, size=6)
     axes[0].invert_yaxis()
-    return figure
-
-
-@styled
-def order_table(fits: Mapping[str, Mapping[str, Fit]]) -> Figure:
-    """The singular order of each layer and observable."""
-    figure, ((axis,),) = panels(1, 1, 0.5 + 0.13 * len(fits))
-    for y, cells in enumerate(fits.values()):
-        for x, fit in enumerate(cells.values()):
-            text = (
-                "not readable"
-                if fit.order is None
-                else f"$k$ = {fit.order:.2f}  ($r^2$ = {fit.r2:.3f})"
-            )
-            axis.text(
-                x, y, text, ha="center", va="center", size=6, color=BLUE if fit.order else GREY
-            )
-    axis.set_xticks(range(len(OBSERVABLES)), OBSERVABLES)
-    axis.set_yticks(range(len(fits)), fits, size=6)
-    axis.set(xlim=(-0.5, len(OBSERVABLES) - 0.5), ylim=(len(fits) - 0.5, -0.5))
-    axis.tick_params(length=0, labeltop=True, labelbottom=False)
-    axis.spines[:].set_visible(False)
     return figure

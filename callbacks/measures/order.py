@@ -49,12 +49,17 @@ def fit_order(log_distances: Tensor, log_values: Tensor, log_rest: Tensor | None
     x, y = x[near], y[near]
     if len(x) < MIN_POINTS or x[0] - x[-1] < math.log(MIN_RANGE):
         return Fit(None, math.nan)
+    return fit_power_law(x, y, None if log_rest is None else log_rest[peak:][near].double())
+
+
+def fit_power_law(x: Tensor, y: Tensor, rest: Tensor | None = None) -> Fit:
+    """The order that the logarithms of distances and of values show, if they lie on a line."""
     slope, r2 = _line(x, y)
     # An exponential, or a law that ends in a plateau, can have a high r^2 too.
     ordered = x.argsort()
     halves = (ordered[: len(x) // 2 + 1], ordered[len(x) // 2 :])
     lower, upper = (_line(x[half], y[half])[0] for half in halves)
-    stray = 0.0 if log_rest is None else _line(x, log_rest[peak:][near].double())[0]
+    stray = 0.0 if rest is None else _line(x, rest)[0]
     is_power_law = r2 > MIN_R2 and slope > MIN_SLOPE and abs(lower - upper) <= MAX_BEND * slope
     return Fit(1 + slope / 2 if is_power_law and abs(stray) <= MAX_STRAY * slope else None, r2)
 

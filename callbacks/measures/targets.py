@@ -36,10 +36,15 @@ def counted_in_forward(model: nn.Module, inputs: Any, labels: Tensor) -> Tensor:
 
 
 def counted_outside_forward(model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
-    """The mask for `targets` where the loss cannot be watched.
+    """The mask for `targets` where the loss cannot be watched."""
+    return targets_by_position(model, inputs, targets) != IGNORED
 
-    Each counts at its own position, unless they are a Hugging Face decoder's own input tokens:
-    those are what it takes as `labels`, and shifts.
+
+def targets_by_position(model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
+    """Each target at the position whose output predicts it.
+
+    That is its own, unless they are a Hugging Face decoder's own input tokens: those are what it
+    takes as `labels`, and shifts.
     """
     counted = targets != IGNORED
     if isinstance(inputs, Mapping):
@@ -49,8 +54,8 @@ def counted_outside_forward(model: nn.Module, inputs: Any, targets: Tensor) -> T
         for x in tree_leaves(inputs)
     )
     if are_tokens and targets.ndim > 1 and any(map(_is_causal_language_model, model.modules())):
-        return F.pad(counted[..., 1:], (0, 1))
-    return counted
+        return F.pad(targets[..., 1:], (0, 1), value=IGNORED)
+    return targets
 
 
 def _is_causal_language_model(module: Any) -> bool:

@@ -43,6 +43,7 @@ BY_FAMILY = {
     ),
     "clock-race": ("val/accuracy", ""),
     "grok": ("val/accuracy", ""),
+    "grok-coefficient": ("llc/reading llc/error llc/localization", "learning_coefficient"),
     "synthetic": ("", ""),
     "lm": ("val/gap val/train_loss gauge/rope_rotation/drift", ""),
     "lm-llama": ("val/gap", ""),

@@ -27,7 +27,11 @@ def test_there_is_no_cycle_and_each_folder_imports_only_those_before_it():
     graph = {module: imports(module) for module in SOURCES}
     assert "cli.sweeps.command" in graph["cli.main"]
     TopologicalSorter(graph).prepare()
-    for folder, later in (("runs", "sweeps|reports|main"), ("sweeps", "reports|main")):
+    for folder, later in (
+        ("runs", "comparisons|sweeps|reports|main"),
+        ("comparisons", "sweeps|reports|main"),
+        ("sweeps", "reports|main"),
+    ):
         used = {name for module in graph if f".{folder}." in module for name in graph[module]}
         assert not [name for name in used if re.match(rf"cli\.({later})", name)]
 

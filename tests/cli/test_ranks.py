@@ -56,7 +56,8 @@ def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
     checked = ["--trainer.callbacks+=replicas.Identical", "--run_dir=many"]
     Path("replicas.py").write_text(REPLICAS)
     _, errors = finish(start(*small(config, *options, *checked, *ddp(ranks), steps=3)))
-    assert errors.count("\n") == errors.count("no Fourier basis") == (config == "clock-power")
+    assert errors.count("no Fourier basis") == (config == "clock-power")
+    assert errors.count("\n") == errors.count("no Fourier basis") + errors.count("are no minimum")
     one, many = fit(config, *options, steps=3), summary("many")
     assert one.keys() == many.keys()
     if config not in PER_RANK:
