@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from ..optim import Gauge
 from . import figures
 from .errors import MeasurementError
-from .measures.coefficient import Sampling, estimate
+from .measures.coefficient import estimate
 from .measures.posterior import Samples
 from .measures.restriction import owned_weights
+from .measures.sampler import Sampling
 from .protocols import Indexed, data_of, inputs_of, likelihood_of, symmetries_of, targets_of
 from .scheduled import ScheduledCallback
 

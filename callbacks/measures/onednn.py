@@ -38,4 +38,5 @@ class _ThroughOneDNN(TorchDispatchMode):
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    right = right if right.T.is_contiguous() else right.contiguous()  # no gaps, and no repeats
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...optim.isolation import Precision
 from ..errors import MeasurementError
 from .likelihoods import AnyLikelihood, divergence, shaped_for
 from .probe import CHUNK_SHARE, check_memory, output_of, try_one
@@ -18,6 +20,7 @@ from .targets import IGNORED, labels_of, targets_by_position
 BATCH_TARGETS = 512  # a batch has about so many targets by default,
 SMALLEST_BATCH = 8  # and at least so many samples
 COPIES = 10  # of the sampled weights, for each chain
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -87,15 +90,17 @@ class Posterior:
         seed: int,
     ) -> None:
         self._model, self._free, self.samples = model, free, samples
+        # In 16 bits, a chain's moves along the stiff directions would be lost to rounding.
+        self._is_narrow = any(p.dtype in _NARROW for p in model.parameters())
         self._weights: dict[Tensor, Tensor] = {
-            p: weights.get(p, p).detach() for p in model.parameters()
+            p: _widened(weights.get(p, p).detach()) for p in model.parameters()
         }
         self.likelihood: AnyLikelihood = likelihood
         self._rng, self._waiting = torch.Generator().manual_seed(seed), torch.arange(0)
         parts = [
             self._weights[p][... if mask is None else mask].flatten() for p, mask in free.items()
         ]
-        self._sizes, self.centre = [len(part) for part in parts], _widened(torch.cat(parts))
+        self._sizes, self.centre = [len(part) for part in parts], torch.cat(parts)
 
         one = move_data_to_device(samples.read(torch.arange(1))[0], self.centre.device)
         shape, footprint = try_one(model, one)
@@ -125,7 +130,7 @@ class Posterior:
         if self._together is not False:
             try:
                 found = self._evaluate(positions, torch.vmap(self.output, (0, None)))
-            except RuntimeError:  # such as control flow on a tensor's value
+            except Exception:  # such as control flow on a value; a true fault is raised again below
                 if self._together:
                     raise
                 self._together = False
@@ -139,16 +144,16 @@ class Posterior:
         stand_ins, parts = dict(self._weights), (self.centre + position).split(self._sizes)
         for (p, mask), values in zip(self._free.items(), parts, strict=True):
             if mask is None:
-                stand_ins[p] = values.view(p.shape).to(p.dtype)
+                stand_ins[p] = values.view(p.shape).to(stand_ins[p].dtype)
             else:
                 places = mask.flatten().cumsum(0).sub(1).clamp_min(0).view(p.shape)
-                stand_ins[p] = values[places].to(p.dtype).where(mask, stand_ins[p])
-        return _widened(output_of(self._model, stand_ins, inputs))
+                stand_ins[p] = values[places].to(stand_ins[p].dtype).where(mask, stand_ins[p])
+        return self._run(stand_ins, inputs)
 
     @torch.no_grad()
     def batch(self, indices: Tensor) -> Batch:
         inputs, given = move_data_to_device(self.samples.read(indices), self.centre.device)
-        reference = _widened(output_of(self._model, self._weights, inputs))
+        reference = self._run(self._weights, inputs)
         if given is None:
             return Batch(inputs, reference, None, None)
         if (targets := shaped_for(reference, given, self.likelihood)) is None:
@@ -164,6 +169,10 @@ class Posterior:
             )
         targets = targets_by_position(self._model, inputs, targets)
         return Batch(inputs, reference, targets, targets != IGNORED)
+
+    def _run(self, stand_ins: Mapping[Tensor, Tensor], inputs: Any) -> Tensor:
+        with Precision(torch.float32) if self._is_narrow else nullcontext():
+            return _widened(output_of(self._model, stand_ins, inputs))
 
     def _evaluate(
         self, positions: Tensor, output: Callable[[Tensor, Any], Tensor]
@@ -186,4 +195,4 @@ def n_beta(size: int) -> float:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.float() if tensor.dtype in _NARROW else tensor

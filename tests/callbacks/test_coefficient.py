@@ -69,6 +69,13 @@ def test_linear_regression_has_half_its_dimension(noise):
     assert gaussian(*regression(noise=noise), steps=400).mean == pytest.approx(33 / 2, rel=0.05)
 
 
+def test_a_model_in_sixteen_bits_is_sampled_in_float32():
+    model, inputs, _ = regression(20_000)
+    nn.init.constant_(model.weight, 8)  # bfloat16's spacing there is three times a chain's reach
+    found = gaussian(model.bfloat16(), inputs.bfloat16(), None, steps=400)
+    assert found.mean == pytest.approx(33 / 2, rel=0.05)
+
+
 def test_logistic_regression_has_half_its_dimension_less_the_logit_shift():
     model, inputs = nn.Linear(6, 4), torch.randn(5000, 6)
     targets = torch.multinomial(model(inputs).softmax(1), 1)[:, 0]

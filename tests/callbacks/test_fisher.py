@@ -13,6 +13,7 @@ from twins import TARGETS, TOKENS, gauges_of, train, transformer
 from gaugelab.callbacks import fisher_density, fisher_spectrum
 from gaugelab.callbacks.measures import operators
 from gaugelab.callbacks.measures.lanczos import lanczos
+from gaugelab.callbacks.measures.onednn import fast_products
 from gaugelab.callbacks.measures.row_spaces import in_row_spaces
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
 
@@ -186,6 +187,30 @@ def test_a_few_rows_need_no_gradient_of_a_wide_matrix():
     assert shapes["table.weight"] == (4, 14)
     assert shapes["once.weight"] == shapes["transposed"] == (6, 14)
     assert (shapes["head.weight"], shapes["twice.weight"]) == ((6, 30), (14, 14))
+
+
+def test_a_padding_row_has_no_gradient_on_the_outputs_side_either():
+    model, tokens = Decoder(tied=False).double(), torch.tensor([[3, 7, 3], [7, 1, 20]])
+    model.table.padding_idx = 7
+    found = fisher_spectrum(model, tokens, top_k=3, tolerance=1e-9)
+    torch.testing.assert_close(found.eigenvalues, dense_eigenvalues(model, tokens)[:3])
+
+
+@pytest.mark.parametrize("left", ["plain", "transposed", "strided", "expanded"])
+@pytest.mark.parametrize("right", ["plain", "transposed", "strided", "expanded"])
+def test_onednn_multiplies_matrices_in_any_layout(left, right):
+    def matrix(layout, rows, columns):
+        return {
+            "plain": torch.randn(rows, columns),
+            "transposed": torch.randn(columns, rows).T,
+            "strided": torch.randn(2 * rows, 3 * columns)[::2, 1::3],
+            "expanded": torch.randn(1, columns).expand(rows, -1),
+        }[layout]
+
+    a, b = matrix(left, 300, 250), matrix(right, 250, 200)
+    with fast_products(a, 10**9):
+        found = a @ b
+    torch.testing.assert_close(found, (a.double() @ b.double()).float(), rtol=0, atol=1e-3)
 
 
 def test_beyond_the_number_of_outputs_the_eigenvalues_are_zero():
