@@ -29,8 +29,9 @@ from torch import Tensor, nn
 
 from gaugelab.callbacks import learning_coefficient
 
-TUNING, FRESH = range(8), range(100, 120)
-BATCH_SIZE, GRADIENTS = 512, 4600  # what ours takes with four chains, with its tuning and its check
+# The default length of a chain was chosen with the second set in view, so a third tests it.
+TUNING, FRESH, UNSEEN = range(8), range(100, 120), range(200, 220)
+BATCH_SIZE, GRADIENTS = 512, 4600  # about what four chains of 1,000 steps take in all
 BEST = {"sampling_method": "sgmcmc_sgld", "lr": 8e-6, "localization": 0.1, "num_chains": 1}
 GRIDS = [  # with the keys of BEST
     (["sgmcmc_sgld"], [2e-6, 4e-6, 8e-6, 1.6e-5, 3.2e-5, 6.4e-5], [0.1, 10.0, 30.0], [1]),
@@ -105,6 +106,6 @@ if __name__ == "__main__":
     else:
         print(f"\nTwenty deep linear networks, in the median ({torch.get_num_threads()} threads)")
         score("devinterp, tuned", partial(devinterp, **BEST), FRESH, twins=True)
-        score("learning_coefficient, the same gradients", partial(ours, chains=4), FRESH)
-        score("the same, with 300 steps", partial(ours, chains=4, steps=300), FRESH)
-        score("learning_coefficient, by default", ours, FRESH, twins=True)
+        score("ours, the same gradients", partial(ours, chains=4, steps=1000), FRESH)
+        score("ours, 300 steps", partial(ours, chains=4, steps=300), FRESH)
+        score("ours by default, on twenty others", ours, UNSEEN, twins=True)

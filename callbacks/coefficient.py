@@ -28,8 +28,8 @@ class LearningCoefficient(ScheduledCallback):
 
     Args:
         modules: Sample only these modules' weights. `blocks.0.attention:2` is one head.
-        steps: Of each chain.
-        chains: Over all devices; by default from 4, for large models, to 32.
+        steps: Of each chain; by default from 1,000, for large models, to 3,000.
+        chains: Over all devices; by default from 4, for large models, to 8.
         batch_size: Samples in a chain's step; by default enough for 512 targets.
         localization: The precision of the prior around the weights. By default it is chosen at each
             measurement, and logged as `llc/localization`.
@@ -48,7 +48,7 @@ class LearningCoefficient(ScheduledCallback):
     def __init__(
         self,
         modules: list[str] | None = None,
-        steps: int = 1000,
+        steps: int | None = None,
         chains: int | None = None,
         batch_size: int | None = None,
         localization: float | None = None,

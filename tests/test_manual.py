@@ -146,3 +146,12 @@ def test_the_notebook_example():
 
 def test_the_fisher_example():
     assert len(examples("docs/measurements.md")["FisherSpectrum"]["spectrum"].eigenvalues) == 5
+
+
+def test_the_examples_of_the_coefficient_the_orders_and_alignment():
+    estimate = examples("docs/learning-coefficient.md")["The learning coefficient"]["estimate"]
+    assert estimate.mean == pytest.approx(22, rel=0.05)
+    scans = examples("docs/measurements.md")["The order at one checkpoint"]["scans"]
+    assert scans["0"].order == pytest.approx(3, abs=0.02)
+    found = examples("docs/comparing.md")["Aligning in Python"]
+    torch.testing.assert_close(found["aligned"].state_dict(), found["reference"].state_dict())

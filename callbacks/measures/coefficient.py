@@ -70,7 +70,7 @@ def learning_coefficient(
     likelihood: AnyLikelihood = "categorical",
     gauges: Sequence[Gauge] | None = None,
     modules: Sequence[str] | None = None,
-    steps: int = 1000,
+    steps: int | None = None,
     chains: int | None = None,
     batch_size: int | None = None,
     localization: float | None = None,
@@ -95,8 +95,8 @@ def learning_coefficient(
             a `torch.distributions.Distribution`.
         gauges: Sample at the balanced point of their orbit. By default all are found.
         modules: Sample only these modules' weights. `blocks.0.attention:2` is one head.
-        steps: Of each chain. The first two fifths set the step size.
-        chains: By default from 4, for large models, to 32.
+        steps: Of each chain; by default from 1,000, for large models, to 3,000.
+        chains: By default from 4, for large models, to 8.
         batch_size: Samples in a step; by default enough for 512 targets.
         localization: The precision of the prior around the weights. By default a weight may move
             about as far as a fresh one lies from zero, or less if the chains could not settle.

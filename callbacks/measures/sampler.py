@@ -29,7 +29,7 @@ class Sampling:
     """The settings of `learning_coefficient`."""
 
     modules: Sequence[str] | None = None
-    steps: int = 1000
+    steps: int | None = None
     chains: int | None = None
     batch_size: int | None = None
     localization: float | None = None
@@ -50,7 +50,9 @@ class Sampler:
         self, posterior: Posterior, model: nn.Module, sampling: Sampling, distributed: bool
     ) -> None:
         size = sum(parameter.numel() for parameter in model.parameters())
-        self._count = count = sampling.chains or min(32, max(4, 20_000 // size))
+        # A small model can afford more. Longer chains allow a weaker localization.
+        self._count = count = sampling.chains or min(8, max(4, 20_000 // size))
+        self._steps = sampling.steps or min(3000, max(1000, 30_000_000 // size))
         rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self._mine = range(rank, count, self._ranks)
         numbers = self._mine or [0]  # a rank with no chain of its own keeps in step with the first
@@ -83,7 +85,7 @@ class Sampler:
 
     def _stage(self) -> Stage | None:
         """The next one that does not overheat, if there is one."""
-        steps = self._sampling.steps // STAGES
+        steps = self._steps // STAGES
         while self._retries <= MAX_RETRIES:
             own = self._chains.run(steps, self.step_size, self.localization)
             stage = Stage(*map(self._gathered, own))
@@ -109,7 +111,7 @@ class Sampler:
     def _localize(self, energy: float) -> None:
         """The prior is needed only for the flat directions, and must let those settle."""
         flat_share = 1 - 2 * energy / len(self._posterior.centre)
-        settling = RELAXATIONS * FRICTION / (2 * self._sampling.steps * self.step_size**2)
+        settling = RELAXATIONS * FRICTION / (2 * self._steps * self.step_size**2)
         self.localization = self._sampling.localization or max(self._fresh * flat_share, settling)
 
     def _gathered(self, own: Tensor) -> Tensor:

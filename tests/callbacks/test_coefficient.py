@@ -25,6 +25,7 @@ from gaugelab.datamodules import ModularTable
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
 
 QUICK = {"steps": 200, "chains": 2}
+SHORT = {"steps": 400, "chains": 32}
 DOUBTS = pytest.mark.filterwarnings("ignore::gaugelab.callbacks.MeasurementWarning")
 
 
@@ -47,7 +48,7 @@ def test_the_formula_gives_known_values(widths, rank, expected):
 
 @pytest.mark.parametrize(("widths", "rank"), [((5, 3, 5), 0), ((20, 15, 25, 20), 5)])
 def test_a_deep_linear_network_reads_its_exact_value(widths, rank):
-    found = gaussian(*network(widths, rank))
+    found = gaussian(*network(widths, rank), steps=1000, chains=16)
     assert found.mean == pytest.approx(exact_coefficient(widths, rank), rel=0.1)
     assert 0 < found.error < 0.03 * found.mean
 
@@ -66,20 +67,20 @@ def test_twenty_random_linear_networks():
 
 @pytest.mark.parametrize("noise", [0.0, 5.0])
 def test_linear_regression_has_half_its_dimension(noise):
-    assert gaussian(*regression(noise=noise), steps=400).mean == pytest.approx(33 / 2, rel=0.05)
+    assert gaussian(*regression(noise=noise), **SHORT).mean == pytest.approx(33 / 2, rel=0.05)
 
 
 def test_a_model_in_sixteen_bits_is_sampled_in_float32():
     model, inputs, _ = regression(20_000)
     nn.init.constant_(model.weight, 8)  # bfloat16's spacing there is three times a chain's reach
-    found = gaussian(model.bfloat16(), inputs.bfloat16(), None, steps=400)
+    found = gaussian(model.bfloat16(), inputs.bfloat16(), None, **SHORT)
     assert found.mean == pytest.approx(33 / 2, rel=0.05)
 
 
 def test_logistic_regression_has_half_its_dimension_less_the_logit_shift():
     model, inputs = nn.Linear(6, 4), torch.randn(5000, 6)
     targets = torch.multinomial(model(inputs).softmax(1), 1)[:, 0]
-    found = learning_coefficient(model, inputs, targets, steps=400)
+    found = learning_coefficient(model, inputs, targets, **SHORT)
     assert found.mean == pytest.approx(7 * 3 / 2, rel=0.05)
 
 
@@ -87,7 +88,7 @@ def test_a_likelihood_of_ones_own():
     model, inputs = nn.Linear(6, 2), torch.randn(5000, 6)
     targets = Bernoulli(logits=model(inputs)).sample()
     found = learning_coefficient(
-        model, inputs, targets, likelihood=lambda x: Bernoulli(logits=x), steps=400
+        model, inputs, targets, likelihood=lambda x: Bernoulli(logits=x), **SHORT
     )
     assert found.mean == pytest.approx(7, rel=0.05)
 
@@ -97,7 +98,9 @@ def test_a_fixed_localization_gives_the_gaussian_integral():
     model = nn.Linear(20, 1, bias=False)
     inputs = torch.randn(1000, 20) * torch.logspace(-2, 0, 20)
     stiffness = torch.linalg.eigvalsh(inputs.T @ inputs) / math.log(1000)
-    found = gaussian(model, inputs, None, localization=7.0, batch_size=32)
+    found = gaussian(
+        model, inputs, None, localization=7.0, batch_size=32, **SHORT | {"steps": 1000}
+    )
     assert found.localization == 7
     assert abs(found.mean - (stiffness / (stiffness + 7)).sum() / 2) < 4 * found.error < 0.3
 
@@ -120,9 +123,9 @@ def test_the_heating_by_a_noisy_gradient_is_measured():
 def test_linear_twins_agree_though_their_layers_differ_by_invertible_matrices():
     model, inputs, targets = network((8, 12, 6, 9), 3)
     twin = unbalance_(copy.deepcopy(model), spread=1.5)
-    expected, found = (gaussian(m, inputs, targets, steps=400).mean for m in (model, twin))
+    expected, found = (gaussian(m, inputs, targets, **SHORT).mean for m in (model, twin))
     assert found == pytest.approx(expected, rel=0.02)
-    assert abs(gaussian(twin, inputs, None, steps=400, gauges=[]).reading / expected - 1) > 0.05
+    assert abs(gaussian(twin, inputs, None, gauges=[], **SHORT).reading / expected - 1) > 0.05
 
 
 @DOUBTS
@@ -162,7 +165,9 @@ def test_chains_whose_reading_still_rises_get_no_number():
     model = nn.Linear(200, 1, bias=False)
     inputs = torch.randn(1000, 200) * torch.tensor([1.0] + [0.004] * 199)
     with pytest.warns(MeasurementWarning, match="not settled, as they read"):
-        assert math.isnan(gaussian(model, inputs, None, localization=1e-6, steps=200).mean)
+        assert math.isnan(
+            gaussian(model, inputs, None, localization=1e-6, steps=200, chains=32).mean
+        )
 
 
 def test_chains_that_are_still_spreading_get_no_number():
@@ -170,7 +175,9 @@ def test_chains_that_are_still_spreading_get_no_number():
     model = nn.Linear(200, 1, bias=False)
     inputs = torch.randn(1000, 200) * torch.tensor([1.0] + [1e-4] * 199)
     with pytest.warns(MeasurementWarning, match="squared distance still grew"):
-        assert math.isnan(gaussian(model, inputs, None, localization=1e-9, steps=200).mean)
+        assert math.isnan(
+            gaussian(model, inputs, None, localization=1e-9, steps=200, chains=32).mean
+        )
 
 
 def test_chains_that_always_diverge_get_no_number():
@@ -186,7 +193,7 @@ def test_chains_that_always_diverge_get_no_number():
 
 def test_one_module_alone():
     model, inputs, targets = network((6, 4, 7), 4)
-    found = gaussian(model, inputs, targets, modules=["1"], steps=400)
+    found = gaussian(model, inputs, targets, modules=["1"], **SHORT)
     assert found.mean == pytest.approx(4 * 7 / 2, rel=0.05)
 
 
@@ -202,7 +209,9 @@ def test_one_head_alone():
     assert not masks
 
     def estimate(*modules):
-        return learning_coefficient(model, TOKENS, modules=modules, localization=1e3, steps=300)
+        return learning_coefficient(
+            model, TOKENS, modules=modules, localization=1e3, steps=300, chains=8
+        )
 
     heads = ["blocks.0.attention:0", "blocks.0.attention:1"]
     whole, first, second = estimate("blocks.0.attention"), estimate(heads[0]), estimate(heads[1])
@@ -294,7 +303,7 @@ class Stranger(L.LightningModule):
 def test_the_callback_on_a_strangers_module_and_loader(caplog):
     loader = DataLoader(TensorDataset(*regression(1000)[1:]), batch_size=1000)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    callback = LearningCoefficient(every=20, steps=400, batch_size=64)
+    callback = LearningCoefficient(every=20, batch_size=64, **SHORT)
     trainer = L.Trainer(max_steps=20, accelerator="cpu", callbacks=[callback], **quiet)
     trainer.fit(Stranger(), loader)
     assert trainer.callback_metrics["llc/mean"] == pytest.approx(33 / 2, rel=0.1)
