@@ -1,6 +1,7 @@
 """`gaugelab compare`: two runs as functions, and as weights modulo their symmetries."""
 
 import copy
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
@@ -89,9 +90,12 @@ def _compare_weights(
     except GaugeError as error:
         say("weights", f"not compared. {error}")
         return {}
-    found = {}
+    found, own_loss = {}, _loss(batches, second)
     for name, other in (("unaligned", second), ("aligned", aligned)):
         losses = comparison.losses_on_line(first, other, partial(_loss, batches), points)
+        if not math.isclose(losses[-1], own_loss, rel_tol=1e-3, abs_tol=1e-5):
+            say("weights", "not compared. The same weights compute other things in the two models.")
+            return {}
         networks = (getattr(model, "network", model) for model in (first, other))
         distance, barrier = comparison.relative_distance(*networks), comparison.barrier(losses)
         say(name, f"distance {distance:.3g} of the weights' norm; loss barrier {barrier:.3g}")
@@ -114,6 +118,7 @@ def _network_inputs(module: GaugedModule, inputs: Any) -> Any:
     return seen[0] if seen else None
 
 
+@torch.no_grad()
 def _loss(batches: list[Any], model: Any) -> float:
     """The module's own `val/loss`, or else the likelihood's."""
 

@@ -22,7 +22,7 @@ ROUND_OFF = 10  # a gradient's, as a multiple of the trial's tolerance
 
 
 def find_permutations(trial: Trial, gauges: Sequence[Gauge]) -> list[Permutation]:
-    """The confirmed permutations of heads, and then of units. Each costs two backward passes."""
+    """The confirmed permutations of heads, and then of units. Each costs a few backward passes."""
     axes, every = _axes(trial, gauges), Heads.among(gauges)
     paired = cache(lambda count: _PairedUnits(trial, axes, count))
     seeds = [(heads.blocks[0], heads.action.heads) for heads in every]
@@ -59,13 +59,10 @@ class _PairedUnits:
 
     def __init__(self, trial: Trial, axes: Sequence[Block], count: int) -> None:
         self._trial, self._count = trial, count
-        axes = [axis for axis in axes if axis.channels % count == 0]
-        self._weights = trial.copy_of_weights()
-        for axis in axes:
-            self._pair_(self._weights, axis)
-        self._axes, grads = axes, trial.gradient(self._weights)
+        self._axes = axes = [axis for axis in axes if axis.channels % count == 0]
+        grads = trial.gradient(self._paired(but=()))
         sizes = {a: float(a.view(grads[a.parameter]).norm()) for a in axes if a.parameter in grads}
-        floor = ROUND_OFF * trial.tolerance**1.2 * max(sizes.values(), default=0.0)
+        floor = trial.tolerance * max(sizes.values(), default=0.0)
         live = [axis for axis, size in sizes.items() if size > floor]
         self._inert = [axis for axis in axes if axis not in live]
         self._symmetric = [axis for axis in live if not self._differs(grads, axis)]
@@ -81,11 +78,11 @@ class _PairedUnits:
         return blocks + [axis for axis in self._inert if self._follows(axis, blocks)]
 
     def _paired(self, but: Sequence[Block]) -> Weights:
-        fresh = {axis.parameter: self._trial.weights[axis.parameter].clone() for axis in but}
-        for axis in self._axes:
-            if axis.parameter in fresh and axis not in but:
-                self._pair_(fresh, axis)
-        return self._weights | fresh
+        weights, twins = self._trial.copy_of_weights(), torch.arange(self._count) // 2 * 2
+        for axis in (axis for axis in self._axes if axis not in but):
+            units = axis.rows(weights[axis.parameter]).reshape(self._count, -1)
+            axis.write_rows_(weights[axis.parameter], units[twins])
+        return weights
 
     def _follows(self, axis: Block, blocks: Sequence[Block]) -> bool:
         """Whether an axis without a gradient, as a key bias or a buffer is, goes with `blocks`."""
@@ -93,10 +90,6 @@ class _PairedUnits:
             return is_among(Block(parameter), blocks)
         layers = (layer for layer in self._trial.layers if layer.bias is axis.parameter)
         return any(is_among(layer.outputs(axis.cut)[0], blocks) for layer in layers)
-
-    def _pair_(self, weights: Weights, axis: Block) -> None:
-        units = axis.rows(weights[axis.parameter]).reshape(self._count, -1)
-        axis.write_rows_(weights[axis.parameter], units[torch.arange(self._count) // 2 * 2])
 
     def _differs(self, grads: Weights, axis: Block) -> bool:
         units = axis.rows(grads[axis.parameter]).reshape(self._count, -1)

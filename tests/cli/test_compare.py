@@ -88,6 +88,13 @@ def test_other_architectures_are_compared_as_functions_alone(capsys):
     assert "not compared. Only models of one architecture" in capsys.readouterr().out
 
 
+def test_equal_shapes_with_another_activation_are_not_one_architecture(capsys):
+    fit("clock", *PLAIN, run_dir="a")
+    fit("clock", *PLAIN, "--model.transformer.activation=squared_relu", run_dir="b")
+    assert "unaligned" not in compare("a", "b")
+    assert "The same weights compute other things" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "config",
     [

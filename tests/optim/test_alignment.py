@@ -208,6 +208,16 @@ def test_two_models_come_nearer_and_keep_their_functions(name):
     ]
 
 
+def test_experts_without_float64_kernels():
+    (model, inputs), (reference, _) = (
+        llama_like(hf.MixtralConfig, num_local_experts=2) for _ in range(2)
+    )
+    aligned = align(model, reference, inputs, logits=True)
+    torch.testing.assert_close(outputs(aligned, inputs), outputs(model, inputs), rtol=0, atol=1e-5)
+    tables = [m.model.embed_tokens.weight for m in (reference, model, aligned)]
+    assert tables[0].dist(tables[2]) < 0.9 * tables[0].dist(tables[1])
+
+
 def test_float32_weights_come_back_to_their_own_round_off():
     twin = copy.deepcopy(reference := generic(transformer()))
     scramble_transformer(twin)
