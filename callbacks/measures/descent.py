@@ -10,10 +10,8 @@ from .likelihoods import negative_log_likelihood
 from .posterior import Batch, Posterior, n_beta
 
 BATCHES = 8  # to descend on; a larger data set gives as many others to measure the fall on
-ROUNDS, ITERATIONS = (
-    8,
-    5,
-)  # of L-BFGS from each start, at most. The fall is measured after each round.
+ROUNDS = 8  # from each start, at most; the fall is measured after each
+ITERATIONS = 5  # of L-BFGS in a round
 LEAST_GAIN = 0.1  # a round that adds a smaller share to the fall so far is the last
 MARGIN = 3  # standard errors that are taken off a fall measured on a part of the data
 
