@@ -76,6 +76,15 @@ class Chains:
         spreads = x.square().sum(1).double()
         return Stage(energies.cpu(), work.cpu() / (steps * renewed), spreads.cpu())
 
+    def heating_on_one_batch(self, stage: Stage) -> Tensor:
+        """The latest stage's heating, with U at both of its ends taken on one batch.
+
+        On two batches, U differs by chance however small the step. That cancels over many stages.
+        """
+        start, end = (self._potential.evaluate(x)[0] for x in (self._before[0], self.positions))
+        chance = stage.energies[:, -1] - stage.energies[:, 0] - (end - start).cpu()
+        return stage.heating - chance / (stage.energies.shape[1] * FRICTION * (2 - FRICTION))
+
     def undo(self) -> None:
         """Go back to before the latest `run`. The random numbers go on."""
         self.positions, self._momenta = self._before

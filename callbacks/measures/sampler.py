@@ -91,6 +91,9 @@ class Sampler:
             stage = Stage(*map(self._gathered, own))
             if abs(_heating(stage)) < MAX_HEATING:  # and so is finite
                 return stage
+            again = stage._replace(heating=self._gathered(self._chains.heating_on_one_batch(own)))
+            if abs(_heating(again)) < MAX_HEATING:
+                return stage
             self._chains.undo()
             self.step_size, self._retries = self.step_size / 2, self._retries + 1
         return None

@@ -120,6 +120,14 @@ def test_the_heating_by_a_noisy_gradient_is_measured():
     assert stage.energies.mean() - stage.heating.mean() == pytest.approx(100, rel=0.02)
 
 
+@DOUBTS
+def test_a_noisy_batch_at_the_end_of_a_stage_is_not_taken_for_divergence():
+    model, inputs = nn.Linear(30, 1, bias=False), torch.randn(300, 30)
+    found = gaussian(model, inputs, None, batch_size=1, steps=200, chains=2, localization=30.0)
+    assert math.isfinite(found.reading)
+    assert found.step_size > 1e-3
+
+
 def test_linear_twins_agree_though_their_layers_differ_by_invertible_matrices():
     model, inputs, targets = network((8, 12, 6, 9), 3)
     twin = unbalance_(copy.deepcopy(model), spread=1.5)
