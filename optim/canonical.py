@@ -59,6 +59,5 @@ def canonical_weights(gauges: Sequence[Gauge]) -> dict[Tensor, Tensor]:
         to_frame_(stack.actions, weights)
         for action in stack.actions:
             action.orient_(weights)
-        for slot, stacked in zip(stack.slots, weights, strict=True):
-            slot[0].write_([copies[piece.parameter] for piece in slot], stacked)
+        stack.store_(copies, weights)
     return copies

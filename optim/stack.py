@@ -26,6 +26,15 @@ class Stack:
     def copy_of_weights(self) -> list[Tensor]:
         return [slot[0].read([piece.parameter for piece in slot]) for slot in self.slots]
 
+    def read(self, values: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """`copy_of_weights`, from a value for each parameter."""
+        return [slot[0].read([values[piece.parameter] for piece in slot]) for slot in self.slots]
+
+    def store_(self, values: Mapping[Tensor, Tensor], weights: Sequence[Tensor]) -> None:
+        """The inverse of `read`."""
+        for slot, stacked in zip(self.slots, weights, strict=True):
+            slot[0].write_([values[piece.parameter] for piece in slot], stacked)
+
     def weights(self, factors: Factors) -> list[Tensor]:
         found = []
         for index, slot in enumerate(self.slots):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 FRICTION = 0.05  # the share of its momentum that a chain loses in a step
+RENEWED = FRICTION * (2 - FRICTION)  # and the share of its kinetic energy
 
 
 class Potential(Protocol):
@@ -59,7 +60,6 @@ class Chains:
     def run(self, steps: int, step_size: float, localization: float) -> Stage:
         self._before = self.positions.clone(), self._momenta.clone()
         x, p, noise = self.positions, self._momenta, torch.empty_like(self.positions)
-        kept, renewed = 1 - FRICTION, FRICTION * (2 - FRICTION)
         records, work = [], x.new_zeros(len(x), dtype=torch.float64)
         for _ in range(steps):
             self._potential.next_batch()
@@ -69,12 +69,12 @@ class Chains:
             p.sub_(force, alpha=step_size / 2)
             work -= step_size * torch.linalg.vecdot(gradient, p)
             x.add_(p.sub_(force, alpha=step_size / 2), alpha=step_size / 2)
-            p.mul_(kept).add_(self._normal_(noise), alpha=math.sqrt(renewed))
+            p.mul_(1 - FRICTION).add_(self._normal_(noise), alpha=math.sqrt(RENEWED))
             x.add_(p, alpha=step_size / 2)
         energies = torch.stack(records, 1).double()
         work += energies[:, -1] - energies[:, 0]  # an exact gradient's work would cancel this
         spreads = x.square().sum(1).double()
-        return Stage(energies.cpu(), work.cpu() / (steps * renewed), spreads.cpu())
+        return Stage(energies.cpu(), work.cpu() / (steps * RENEWED), spreads.cpu())
 
     def heating_on_one_batch(self, stage: Stage) -> Tensor:
         """The latest stage's heating, with U at both of its ends taken on one batch.
@@ -83,7 +83,7 @@ class Chains:
         """
         start, end = (self._potential.evaluate(x)[0] for x in (self._before[0], self.positions))
         chance = stage.energies[:, -1] - stage.energies[:, 0] - (end - start).cpu()
-        return stage.heating - chance / (stage.energies.shape[1] * FRICTION * (2 - FRICTION))
+        return stage.heating - chance / (stage.energies.shape[1] * RENEWED)
 
     def undo(self) -> None:
         """Go back to before the latest `run`. The random numbers go on."""

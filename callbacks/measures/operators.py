@@ -35,7 +35,10 @@ class Fisher:
         self._kept = self._linearise(batch.chunks[0]) if len(batch.chunks) == 1 else None
         first = next(iter(weights))
         zero = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
-        self.template = zero.expand(sum(weight.numel() for weight in weights))
+        self.template = zero.expand(self._dimension())
+
+    def _dimension(self) -> int:
+        return sum(weight.numel() for weight in self._weights)
 
     def times(self, vector: Tensor) -> Tensor:
         tangents, targets = self._unflatten(vector), self._batch.targets
@@ -68,15 +71,8 @@ class Fisher:
 class OutputFisher(Fisher):
     """`B^T B`. Every rank holds whole vectors, and computes the entries of its own samples."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        weights: dict[Tensor, Tensor],
-        batch: ProbeBatch,
-        likelihood: Likelihood,
-    ) -> None:
-        super().__init__(model, weights, batch, likelihood)
-        self.template = self.template[0].expand(batch.outputs)
+    def _dimension(self) -> int:
+        return self._batch.outputs
 
     def times(self, vector: Tensor) -> Tensor:
         tangents, product = self._to_weights(vector), torch.zeros_like(vector)

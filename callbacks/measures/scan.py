@@ -22,7 +22,7 @@ from .order import Fit, fit_power_law
 from .probe import Likelihood, ProbeBatch, first_samples, output_of
 
 POINTS = 16
-NEAREST, FARTHEST = 1e-3, 1e-1  # the range of t, as a share of a typical direction's size
+NEAREST, FARTHEST = 1e-3, 1e-1  # the range of t, as a share of the layer's largest direction
 
 
 @dataclass(frozen=True)

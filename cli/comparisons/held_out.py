@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...callbacks.measures.comparison import FEWEST_SAMPLES
 from ...callbacks.protocols import Indexed
 from ..errors import RunError
 from ..runs.load import Run
 
 BATCH_SIZE = 256  # or the data's own `eval_batch_size`, if that is smaller
-FEWEST_SAMPLES = 4
 
 
 def common_batches(first: Run, second: Run, limit: int) -> list[Any]:

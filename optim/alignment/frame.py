@@ -11,7 +11,6 @@ from ..discovery.trial import Weights
 from ..gauges import Gauge
 from ..gauges.scaling import Scaling
 from ..layout import stacks
-from ..stack import Stack
 from .streams import gains_of, scale_
 
 # A unit that is dead in the reference can have any scale there. So a unit or head stays balanced if
@@ -45,12 +44,12 @@ class Frame:
             scale_(norm, weights, 1 / gains)
         self._scalings = []
         for stack in self._stacks:
-            values, centred = _read(stack, weights), _read(stack, weights)
+            values, centred = stack.read(weights), stack.read(weights)
             for action in stack.actions:
                 action.centre_(centred)
             means = [whole - part for whole, part in zip(values, centred, strict=True)]
             self._scalings.append((to_frame_(stack.actions, values), means))
-            _write_(stack, weights, values)
+            stack.store_(weights, values)
         self._maps = balance_(weights, self._heads)
 
     def leave_(self, weights: Weights, reference: Weights) -> None:
@@ -58,9 +57,9 @@ class Frame:
         for heads, maps in self._maps.items():
             _restore_heads_(heads, maps.inverse(), weights, reference)
         for stack, (scaling, means) in zip(self._stacks, self._scalings, strict=True):
-            values, targets = _read(stack, weights), _read(stack, reference)
+            values, targets = stack.read(weights), stack.read(reference)
             _restore_scales_(scaling, values, targets)
-            _write_(stack, weights, [v + mean for v, mean in zip(values, means, strict=True)])
+            stack.store_(weights, [v + mean for v, mean in zip(values, means, strict=True)])
         for norm, gains in zip(self._folded, self._gains, strict=True):
             scale_(norm, weights, gains)
 
@@ -88,12 +87,3 @@ def _restore_scales_(scaling: Scaling, values: list[Tensor], targets: list[Tenso
             for side in (moved, values)
         )
         action.flow_(values, -logs * (after <= MAX_GROWTH * before))
-
-
-def _read(stack: Stack, weights: Weights) -> list[Tensor]:
-    return [slot[0].read([weights[piece.parameter] for piece in slot]) for slot in stack.slots]
-
-
-def _write_(stack: Stack, weights: Weights, values: Sequence[Tensor]) -> None:
-    for slot, stacked in zip(stack.slots, values, strict=True):
-        slot[0].write_([weights[piece.parameter] for piece in slot], stacked)

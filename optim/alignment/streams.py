@@ -32,7 +32,7 @@ def stream_rotation(
         candidate = StreamRotation(blocks, tuple(norms), fixes_ones)
         turned = {tensor: value.clone() for tensor, value in folded.items()}
         candidate.randomize_(turned, torch.Generator().manual_seed(0))
-        if trial.same_function(turned, trial.weights):
+        if trial.same_function(turned):
             return candidate
     return None
 

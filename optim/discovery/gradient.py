@@ -84,18 +84,11 @@ class Gradient:
             frozen = {p: p.detach() for p in probe.names if p not in weights}
             with _Usage(weights | frozen) as usage:
                 outputs = probe.outputs(weights | frozen)
-            terms = [(x.nan_to_num(0, 0, 0) * torch.randn_like(x)).sum() for x in outputs]
-            total = torch.stack(terms).sum()
-            grads = [None] * len(weights)
-            if total.requires_grad:
-                grads = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+            self._grads = random_gradient(outputs, weights)
         self.classes = outputs[0].shape[-1] if outputs[0].ndim else 1
         self.logits = probe.logits
         self.confirmed_exactly = probe.dtype == torch.float64
         self._weights = {p: weight.detach() for p, weight in weights.items()}
-        self._grads = {
-            p: g.to_dense() for p, g in zip(weights, grads, strict=True) if g is not None
-        }
         self._signatures: dict[tuple[Tensor, int, int | None], Tensor] = {}
 
         effects = {p: self.effect(Block(p)) for p in self._grads}
@@ -142,6 +135,19 @@ class Gradient:
                 part + block.offset * self._grads[parameter].cpu() if block.offset else part
             )
         return torch.stack(parts).sum(0)
+
+
+def random_gradient(
+    outputs: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """Of a random linear function of `outputs`, for each parameter whose leaf affects it."""
+    total = torch.stack(
+        [(x.nan_to_num(0, 0, 0) * torch.randn_like(x)).sum() for x in outputs]
+    ).sum()
+    if not total.requires_grad:
+        return {}
+    grads = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
+    return {p: g.to_dense() for p, g in zip(leaves, grads, strict=True) if g is not None}
 
 
 def best_probe(

@@ -1,13 +1,14 @@
 """Try any change of the weights, and not only a gauge's, at generic weights."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..isolation import Precision, isolated, standard_modes
-from .gradient import best_probe
+from .gradient import best_probe, random_gradient
 from .probe import AGREEMENT, agree
 
 Weights = dict[Tensor, Tensor]  # a value for each parameter, and perhaps for some buffers
@@ -44,8 +45,13 @@ class Trial:
     def copy_of_weights(self) -> Weights:
         return {tensor: value.clone() for tensor, value in self.weights.items()}
 
-    def same_function(self, first: Weights, second: Weights) -> bool:
-        return agree(self.probe.run(first), self.probe.run(second), self.tolerance)
+    def same_function(self, moved: Weights) -> bool:
+        """Whether `moved` gives the output that `weights` does."""
+        return agree(self.probe.run(moved), self._expected, self.tolerance)
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        return self.probe.run(self.weights)
 
     def confirmed(
         self, candidates: Sequence[Candidate], move_: Callable[[Candidate, Weights], object]
@@ -56,7 +62,7 @@ class Trial:
             moved = self.copy_of_weights()
             for candidate in some:
                 move_(candidate, moved)
-            return self.same_function(moved, self.weights)
+            return self.same_function(moved)
 
         if not candidates or hold(candidates):
             return list(candidates)
@@ -69,7 +75,4 @@ class Trial:
         with isolated(model):
             with Precision(self.probe.dtype):
                 outputs = self.probe.outputs(weights | leaves)
-            terms = [(x.nan_to_num(0, 0, 0) * torch.randn_like(x)).sum() for x in outputs]
-            total = torch.stack(terms).sum()
-            grads = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
-        return {p: g.to_dense() for p, g in zip(leaves, grads, strict=True) if g is not None}
+            return random_gradient(outputs, leaves)
