@@ -9,6 +9,7 @@ from .latent import LatentGeometry
 from .measures.coefficient import learning_coefficient
 from .measures.fisher import fisher_density, fisher_spectrum
 from .measures.layers import layer_spectra
+from .measures.representations import FiniteGroup
 from .measures.scan import singular_orders
 from .ordinal import OrdinalGeometry
 from .scheduled import ScheduledCallback
@@ -16,6 +17,7 @@ from .scramble import Scramble
 from .sparsity import SpectralSparsity
 
 __all__ = [
+    "FiniteGroup",
     "FisherSpectrum",
     "GaugeDrift",
     "LatentGeometry",

@@ -1,8 +1,8 @@
 """The `gaugelab` command, and the run folders that it writes.
 
-`main` hands each command to one of four folders. `runs` trains, evaluates and reopens one run,
-`comparisons` holds two side by side, `sweeps` starts many, and `reports` reads their results. Each
-imports only those before it.
+`main` hands each command to one of five folders. `runs` trains, evaluates and reopens one run,
+`inference` puts its model to use, `comparisons` holds two runs side by side, `sweeps` starts many,
+and `reports` reads their results. Each imports only those before it.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,6 +1,7 @@
 """The command's output: labelled lines of its own, and none of the libraries' noise."""
 
 import logging
+import re
 import warnings
 
 # Lightning's banners and tips, and warnings about things that no user of ours can change.
@@ -47,3 +48,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def say(label: str, text: str) -> None:
     print(f"{label:>10}  {text}", flush=True)
+
+
+def printable(text: str) -> str:
+    """`text` without what a terminal would obey, or could not encode."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)

@@ -13,7 +13,11 @@ USAGE = """\
 usage: gaugelab COMMAND [options]
 
   fit -c CONFIG              train, or with --run_dir=DIR start there or resume
+  fit --branch_from=DIR      train on from a --branch_step of that run, with changed settings
   validate --run_dir=DIR     evaluate a run; also test and predict
+  predict --run_dir=DIR --inputs PATH...   classify your own image files
+  generate --run_dir=DIR --prompt TEXT     continue a text with a language model
+  export --run_dir=DIR --out DIR           write the network for transformers, timm or safetensors
   sweep SWEEP --out DIR      run seeds x settings, side by side
   report DIR                 write DIR/report.html, for a run or a sweep
   compare RUN RUN            compare two runs or snapshots, as functions and as weights
@@ -23,6 +27,15 @@ usage: gaugelab COMMAND [options]
 
 CONFIG is a shipped config's name or a YAML file; later ones and options overlay earlier ones.
 `gaugelab COMMAND --help` lists the options, and `--print_config` shows their values."""
+
+# The commands that take no config, each by the module that has its `run_<command>`.
+_OWN_PARSERS = {
+    "compare": ".comparisons.command",
+    "export": ".inference.export",
+    "generate": ".inference.generate",
+    "report": ".reports.command",
+    "sweep": ".sweeps.command",
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -57,18 +70,9 @@ def _run(command: str, options: list[str]) -> None:
     from .mistakes import exit_on_mistakes
 
     with exit_on_mistakes():
-        if command == "sweep":
-            from .sweeps.command import run_sweep
-
-            run_sweep(options)
-        elif command == "report":
-            from .reports.command import run_report
-
-            run_report(options)
-        elif command == "compare":
-            from .comparisons.command import run_compare
-
-            run_compare(options)
+        on_files = command == "predict" and any(x.split("=")[0] == "--inputs" for x in options)
+        if module := ".inference.predict" if on_files else _OWN_PARSERS.get(command):
+            getattr(import_module(module, __package__), f"run_{command}")(options)
         else:
             from .runs.command import run_command
 

@@ -1,12 +1,14 @@
 """Image augmentation as a function of given random numbers, so that it follows from the step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 import torchvision.transforms.v2.functional as F
 from torch import Tensor
+from torchvision.transforms import InterpolationMode
 
 CENTRE = 0.875  # of the shorter side, for evaluation
 _GREY = 128
@@ -18,7 +20,21 @@ def centre_crop(image: Tensor, size: int) -> Tensor:
     return F.resize(F.center_crop(image, [side, side]), [size, size])
 
 
-def random_crop(image: Tensor, size: int, min_area: float, noise: Sequence[float]) -> Tensor:
+def timm_crop(size: int, resizing: Mapping[str, Any]) -> Callable[[Tensor], Tensor]:
+    """timm's own evaluation transform, on uint8 [3, height, width] and without normalising."""
+    from timm.data import create_transform
+
+    transform: Any = create_transform(size, normalize=False, **resizing)
+    return lambda image: transform(F.to_pil_image(image))
+
+
+def random_crop(
+    image: Tensor,
+    size: int,
+    min_area: float,
+    noise: Sequence[float],
+    interpolation: str = "bilinear",
+) -> Tensor:
     """A random resized crop and a flip of [3, height, width], from five uniform numbers."""
     height, width = image.shape[1:]
     area = height * width * (min_area + (1 - min_area) * noise[0])
@@ -26,7 +42,7 @@ def random_crop(image: Tensor, size: int, min_area: float, noise: Sequence[float
     h = max(1, min(height, round(math.sqrt(area / aspect))))
     w = max(1, min(width, round(math.sqrt(area * aspect))))
     top, left = int(noise[2] * (height - h + 1)), int(noise[3] * (width - w + 1))
-    image = F.resized_crop(image, top, left, h, w, [size, size])
+    image = F.resized_crop(image, top, left, h, w, [size, size], InterpolationMode(interpolation))
     return image.flip(2) if noise[4] < 0.5 else image
 
 

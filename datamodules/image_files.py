@@ -18,13 +18,38 @@ from .errors import DataError
 CMC_LIST = Path(__file__).with_name("imagenet100.txt")
 _COMMENT = re.compile(r"(^|\s)#.*")  # as in YAML and the shell, so that C# is a name
 _SYSTEM_FILES = {"__macosx", "@eadir", "desktop.ini", "thumbs.db"}
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _HASH_CHUNK = 256  # files that a thread hashes at a time
 
 
-def read_classes(root: Path, classes: str) -> list[str]:
-    """The sorted class names: the `cmc` list, `all` folders of `root/train`, or a file's lines."""
-    if classes == "all":
-        names = [entry.name for entry in _visible(root / "train") if Path(entry).is_dir()]
+def is_flat(root: Path) -> bool:
+    """Whether the folders in `root` are classes, and not splits. A class may be called `train`."""
+    if not root.is_dir():
+        raise DataError(f"{root} is not a folder.")
+    names = {entry.name.lower() for entry in _visible(root) if entry.is_dir()}
+    train = _visible(root / "train") if (root / "train").is_dir() else []
+    return len(names & _SPLIT_NAMES) < 2 and not any(entry.is_dir() for entry in train)
+
+
+def images_in(place: Path) -> list[Path]:
+    """A file itself, or else the images in a folder and below it, sorted."""
+    if place.is_file():
+        return [place]
+    if not place.is_dir():
+        raise DataError(f"There is no file or folder {place}.")
+    found = [place / name for name in _walk(place, "", set(), defaultdict(list))]
+    if not found:
+        raise DataError(f"{place} has no images.")
+    return found
+
+
+def read_classes(root: Path, classes: str | Sequence[str]) -> list[str]:
+    """The sorted class names: the `cmc` list, `all` folders, a file's lines, or those given."""
+    if not isinstance(classes, str):
+        names = list(classes)
+    elif classes == "all":
+        folder = root if is_flat(root) else root / "train"
+        names = [entry.name for entry in _visible(folder) if Path(entry).is_dir()]
     else:
         try:
             text = (CMC_LIST if classes == "cmc" else Path(classes).expanduser()).read_text(
@@ -73,7 +98,9 @@ class ImageFiles:
             top = (folder / name).absolute()
             above = {*top.resolve().parents, *(path.resolve() for path in top.parents)}
             try:
-                found = [os.fsencode(image) for image in self._walk(name, above)]
+                found = [
+                    os.fsencode(image) for image in _walk(folder, f"{name}/", above, self.left_out)
+                ]
             except OSError as error:
                 raise DataError(f"Cannot list {folder / name}: {error}.") from error
             if not found:
@@ -120,26 +147,29 @@ class ImageFiles:
                 digest.update(digests)
         return digest.hexdigest()
 
-    def _walk(self, name: str, visited: set[Path]) -> Iterator[str]:
-        """The images in the subfolder `name` and below it, depth first and sorted by name."""
-        folder = self.folder / name
-        real = folder.resolve()
-        if real in visited:
-            self.left_out["links to folders that are read already"].append(folder)
-            return
-        visited.add(real)
-        for entry in _visible(folder):
-            is_image = entry.name[entry.name.rfind(".") :].lower() in decoding.suffixes()
-            if entry.is_symlink() and not Path(entry).exists():
-                if is_image:
-                    raise DataError(f"Cannot read the image {entry.path}: it is a dead link.")
-                self.left_out["dead links"].append(Path(entry))
-            elif entry.is_dir():
-                yield from self._walk(f"{name}/{entry.name}", visited)
-            elif is_image and entry.is_file():
-                yield f"{name}/{entry.name}"
-            else:
-                self.left_out["files of no image format that Pillow reads"].append(Path(entry))
+
+def _walk(
+    top: Path, prefix: str, visited: set[Path], left_out: defaultdict[str, list[Path]]
+) -> Iterator[str]:
+    """The images in `top / prefix` and below it, from `top`: depth first, and sorted by name."""
+    folder = top / prefix
+    real = folder.resolve()
+    if real in visited:
+        left_out["links to folders that are read already"].append(folder)
+        return
+    visited.add(real)
+    for entry in _visible(folder):
+        is_image = entry.name[entry.name.rfind(".") :].lower() in decoding.suffixes()
+        if entry.is_symlink() and not Path(entry).exists():
+            if is_image:
+                raise DataError(f"Cannot read the image {entry.path}: it is a dead link.")
+            left_out["dead links"].append(Path(entry))
+        elif entry.is_dir():
+            yield from _walk(top, f"{prefix}{entry.name}/", visited, left_out)
+        elif is_image and entry.is_file():
+            yield prefix + entry.name
+        else:
+            left_out["files of no image format that Pillow reads"].append(Path(entry))
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
@@ -152,7 +182,8 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
             ]
     except (FileNotFoundError, NotADirectoryError) as error:
         raise DataError(
-            f"{folder} is not a folder. --data.root must hold train/ and val/."
+            f"{folder} is not a folder. --data.root must hold train/ and val/, or else "
+            "a folder for each class."
         ) from error
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error}.") from error

@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from . import fingerprints
+from . import decoding, fingerprints
 from .errors import DataError
 from .image_cache import ImageCache
-from .image_files import ImageFiles, read_classes
+from .image_files import ImageFiles, images_in, is_flat, read_classes
 from .stream import (
     HOLD_OUT_BY_FRACTION,
     Batch,
@@ -26,6 +26,8 @@ from .stream import (
     seeded,
 )
 from .workers import load_in_workers
+
+_OWN_RESIZING = {"crop_pct": 0.875, "crop_mode": "center", "interpolation": "bilinear"}
 
 
 class _Subset(NamedTuple):
@@ -38,13 +40,14 @@ class _Subset(NamedTuple):
 class ImageFolders(StreamDataModule):
     """Batches of uint8 images and labels from `root/train/<class>/` and `root/val/<class>/`.
 
-    The test split is a share of `val/` under `test_fraction`, and else `root/test/<class>/`.
+    A flat folder, `root/<class>/`, is split by `val_fraction` and `split_seed`. The test split is
+    a share of the held-out images under `test_fraction`, and else `root/test/<class>/`.
     Workers decode and crop. RandAugment takes whole batches, on the GPU or else in the workers.
 
     Args:
         root: A full ImageNet tree, or one with just the wanted classes.
-        classes: `cmc` for the usual ImageNet-100, `all` for every folder, or a file of names.
-        image_size: Side of the square that the model sees.
+        classes: `cmc` for the usual ImageNet-100, `all` folders, a file of names, or a list.
+        image_size: Side of the square that the model sees. Null takes the model's own.
         batch_size: Images in a step, over all devices.
         min_crop: The smallest share of an image's area that a random crop takes.
         rand_augment: RandAugment's magnitude, from 0 (off) to 30, for two operations an image.
@@ -53,6 +56,9 @@ class ImageFolders(StreamDataModule):
         num_workers: Loader processes for each device.
         test_fraction: The share of each class in `val/` to test on; the rest is for validation.
         split_seed: Decides which images those are, whatever the run's seed.
+        val_fraction: The share of each class that a flat folder holds out.
+        resizing: timm's `crop_pct`, `crop_mode` and `interpolation`; a pretrained model brings its
+            own. By default, evaluation takes the central 87.5% and resizes bilinearly.
     """
 
     on_device = False
@@ -62,8 +68,8 @@ class ImageFolders(StreamDataModule):
     def __init__(
         self,
         root: str | None = None,
-        classes: str = "cmc",
-        image_size: int = 224,
+        classes: list[str] | str = "cmc",
+        image_size: int | None = 224,
         batch_size: int = 256,
         min_crop: float = 0.08,
         rand_augment: float = 9.0,
@@ -72,8 +78,18 @@ class ImageFolders(StreamDataModule):
         num_workers: int = 0,
         test_fraction: float = 0.0,
         split_seed: int = 0,
+        val_fraction: float = 0.2,
+        resizing: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(batch_size)
+        if image_size is None:
+            raise DataError("This model has no image size of its own: set --data.image_size.")
+        if not 0 < val_fraction < 1:
+            raise DataError(f"val_fraction must be above 0 and below 1, not {val_fraction}.")
+        if unknown := [name for name in resizing or () if name not in _OWN_RESIZING]:
+            raise DataError(f"resizing takes {', '.join(_OWN_RESIZING)}, and not {unknown[0]}.")
+        self.resizing, self._resizes_as_timm = _OWN_RESIZING | (resizing or {}), bool(resizing)
+        self._val_fraction = val_fraction
         if not (0 < min_crop <= 1 and 0 <= rand_augment <= 30):
             raise DataError(
                 "min_crop must be above 0 and at most 1, and rand_augment from 0 to 30."
@@ -110,10 +126,18 @@ class ImageFolders(StreamDataModule):
         return len(self._subset(split).indices)
 
     def batch(self, split: Split, indices: Tensor) -> Batch:
-        from .augment import centre_crop  # torchvision: a second that other tasks need not pay
-
         images, labels = self._read(split, indices)
-        return torch.stack([centre_crop(image, self.image_size) for image in images]), labels
+        return self._evaluation_crops(images), labels
+
+    def find_inputs(self, place: Path) -> list[Path]:
+        """The image at `place`, or those in that folder."""
+        return images_in(place)
+
+    def read_inputs(self, paths: Iterable[Path]) -> Tensor:
+        """Image files as one batch, cropped as for evaluation."""
+        side = None if self._cache_dir is None else self._cache_size
+        pixels = (decoding.decode(path, side) for path in paths)
+        return self._evaluation_crops(torch.from_numpy(image).permute(2, 0, 1) for image in pixels)
 
     def train_batch(self, indices: Tensor, share: slice, step: int) -> Batch:
         from .augment import rand_augment, random_crop
@@ -121,7 +145,9 @@ class ImageFolders(StreamDataModule):
         noise = torch.rand(len(indices), 7, generator=seeded(self.order_seed, step, 1))[share]
         images, labels = self._read("train", indices[share])
         crops = [
-            random_crop(image, self.image_size, self._min_crop, numbers)
+            random_crop(
+                image, self.image_size, self._min_crop, numbers, self.resizing["interpolation"]
+            )
             for image, numbers in zip(images, noise.tolist(), strict=True)
         ]
         if not self._magnitude:
@@ -163,32 +189,48 @@ class ImageFolders(StreamDataModule):
             digest.update(np.stack([indices, files.labels[indices]]).astype("<i8").tobytes())
         return digest.hexdigest()
 
+    def _evaluation_crops(self, images: Iterable[Tensor]) -> Tensor:
+        from .augment import centre_crop, timm_crop  # torchvision takes a second to import
+
+        if self._resizes_as_timm:
+            return torch.stack([*map(timm_crop(self.image_size, self.resizing), images)])
+        return torch.stack([centre_crop(image, self.image_size) for image in images])
+
     def _format_1_fingerprint(self) -> Any:
         train, val = self._splits["train"].files, self._splits["val"].files
         return fingerprints.of_images(self.classes, train, val)
 
     @cached_property
     def _splits(self) -> dict[Split, _Subset]:
-        """The splits that come from `train/` and `val/`."""
+        """The splits that come from `train/` and `val/`, or from a flat folder."""
         if self.root is None:
             raise DataError(_NO_ROOT)
-        train, val = (ImageFiles(self.root / name, self.classes) for name in ("train", "val"))
-        splits: dict[Split, _Subset] = {"train": _whole(train), "val": _whole(val)}
+        if is_flat(self.root):
+            folders = [ImageFiles(self.root, self.classes)]
+            train, val = self._divide(_whole(folders[0]), self._val_fraction, "val_fraction")
+        else:
+            folders = [ImageFiles(self.root / name, self.classes) for name in ("train", "val")]
+            train, val = map(_whole, folders)
+        splits: dict[Split, _Subset] = {"train": train, "val": val}
         if self.test_fraction:
-            tested = _stratified(val.labels, self.test_fraction, self._split_seed)
-            if not tested.any():
-                raise DataError(f"test_fraction needs two images of a class in {val.folder}.")
-            splits["val"] = _Subset(val, np.flatnonzero(~tested))
-            splits["test"] = _Subset(val, np.flatnonzero(tested))
-            if (self.root / "test").is_dir():
+            splits["val"], splits["test"] = self._divide(val, self.test_fraction, "test_fraction")
+            if len(folders) > 1 and (self.root / "test").is_dir():
                 rank_zero_warn(f"{self.root / 'test'} is left out, since test_fraction is set.")
-        self._report_left_out(train, val)
+        self._report_left_out(*folders)
         return splits
+
+    def _divide(self, whole: _Subset, fraction: float, option: str) -> tuple[_Subset, _Subset]:
+        """What is left, and `fraction` of each class."""
+        files, indices = whole
+        taken = _stratified(files.labels[indices], fraction, self._split_seed)
+        if not taken.any():
+            raise DataError(f"{option} needs two images of a class in {files.folder}.")
+        return _Subset(files, indices[~taken]), _Subset(files, indices[taken])
 
     @cached_property
     def _test_folder(self) -> _Subset | DataError | None:
         """The images of `test/`, or why they are no test split, or None without that folder."""
-        if self.root is None or not (self.root / "test").is_dir():
+        if self.root is None or not (self.root / "test").is_dir() or is_flat(self.root):
             return None
         try:
             files = ImageFiles(self.root / "test", self.classes)
@@ -262,4 +304,4 @@ def _stratified(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     return chosen
 
 
-_NO_ROOT = "Name the folder that holds train/ and val/, with --data.root."
+_NO_ROOT = "Name the folder that holds the classes, or train/ and val/, with --data.root."

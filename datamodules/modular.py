@@ -42,10 +42,12 @@ class ModularTable(TensorDataModule):
             operation = OPERATIONS[operation]
         if not 2 <= modulus <= MAX_MODULUS:
             raise DataError(f"modulus must be from 2 to {MAX_MODULUS}, not {modulus}.")
+        if (order := operation.count_elements(modulus)) and order > MAX_MODULUS:
+            raise DataError(f"This table has {order:,} elements, and the limit is {MAX_MODULUS:,}.")
 
-        self.modulus = None if operation.order else modulus
+        self.modulus = None if order else modulus
         self.group = operation.group
-        self.num_classes = operation.order or modulus
+        self.num_classes = order or modulus
         self.vocab_size = self.num_classes + 1
 
         a, b = torch.cartesian_prod(*operation.operands(self.num_classes)).T

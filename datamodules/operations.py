@@ -25,6 +25,10 @@ class Operation(ABC):
     group: Group | None = None
     order: int | None = None
 
+    def count_elements(self, modulus: int) -> int | None:
+        """`order`, where that may depend on the data's `modulus`."""
+        return self.order
+
     def operands(self, modulus: int) -> tuple[Tensor, Tensor]:
         """The values that a and b take. By default all, or all but zero under multiplication."""
         values = torch.arange(int(self.group == "multiplicative"), modulus)
@@ -109,6 +113,18 @@ class S5(Operation):
         return torch.searchsorted(elements @ digits, product @ digits)
 
 
+class Dihedral(Operation):
+    """The symmetries of a polygon with `modulus` corners. Token `k + modulus * j` is `r^k s^j`."""
+
+    def count_elements(self, modulus: int) -> int:
+        return 2 * modulus
+
+    def answer(self, a: Tensor, b: Tensor, modulus: int) -> Tensor:
+        corners = modulus // 2  # here `modulus` is the number of elements
+        flips_a, flips_b = a // corners, b // corners
+        return (a + (1 - 2 * flips_a) * b) % corners + corners * (flips_a ^ flips_b)
+
+
 OPERATIONS: dict[str, Operation] = {
     "add": Polynomial(lambda a, b: a + b, "additive"),
     "sub": Polynomial(lambda a, b: a - b, "additive"),
@@ -122,6 +138,7 @@ OPERATIONS: dict[str, Operation] = {
     "x2+xy+y2+x": Polynomial(lambda x, y: x**2 + x * y + y**2 + x),
     "x3+xy": Polynomial(lambda x, y: x**3 + x * y),
     "x3+xy2+y": Polynomial(lambda x, y: x**3 + x * y**2 + y),
+    "dihedral": Dihedral(),
     "s5": S5("ab"),
     "s5_conjugate": S5("abA"),
     "s5_xyx": S5("aba"),

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import count, starmap
 from typing import Any, Literal
@@ -135,7 +135,8 @@ class StreamDataModule(LightningDataModule, ABC):
     def probe_inputs(self, size: int) -> Any:
         """The same `size` training inputs on every call and every rank, for measurements."""
         indices = torch.randperm(self.size("train"), generator=seeded(0))[:size]
-        return self.batch("train", indices.to(self.device))[0]
+        batch = self.batch("train", indices.to(self.device))
+        return batch if isinstance(batch, Mapping) else batch[0]
 
     @property
     def device(self) -> torch.device:

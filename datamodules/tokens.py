@@ -23,12 +23,17 @@ class _Scan(NamedTuple):
     verbatim: bool  # the tokens are the file's own bytes
 
 
-class TokenFile:
-    """The tokens of a file. A `.txt` file of bytes loses its byte-order mark and its CRs."""
+def id_dtype(vocab_size: int) -> np.dtype:
+    """How a file stores token ids: little-endian, in 16 bits if that is enough and else in 32."""
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
-    def __init__(self, path: str, dtype: np.dtype) -> None:
+
+class TokenFile:
+    """The tokens of a file. Text, as any `.txt` of bytes is, loses its byte-order mark and CRs."""
+
+    def __init__(self, path: str, dtype: np.dtype, is_text: bool = False) -> None:
         self.path, self.dtype = Path(path).expanduser(), dtype
-        self.is_text = path.lower().endswith(".txt") and dtype.itemsize == 1
+        self.is_text = is_text or (path.lower().endswith(".txt") and dtype.itemsize == 1)
         try:
             if self.path.is_file() and not self.path.stat().st_size:
                 raise ValueError("the file is empty")

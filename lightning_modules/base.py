@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges, param_groups
+from .dict_batches import accepted_keywords, counted, logits_and_labels
 from .errors import ModelError
 from .hyperparameters import constructor_arguments
 from .means import Means, Scores
@@ -29,7 +30,7 @@ class GaugedModule(LightningModule, ABC):
     """A network trained with any optimizer, and with its gauges if that is a DDC one.
 
     A subclass sets `self.network` and defines `example_input`. Unless it overrides `score`, it is
-    a classifier of batches `(inputs, targets)`.
+    a classifier of batches `(inputs, targets)`, or of dicts of the network's keywords and `labels`.
 
     Args:
         optimizer: Builds the optimizer from parameter groups; `DDCAdam` if not given.
@@ -48,6 +49,8 @@ class GaugedModule(LightningModule, ABC):
         better: Which way is better, by `fnmatch` pattern of its tags. A loss and an accuracy need
             no entry.
         lr: If set, as Lightning's rate finder does, it replaces the optimizer's own rate.
+        shifts_labels: Whether position t predicts a dict batch's label t + 1. By default, that is
+            so if the network is one of Hugging Face's causal language models.
     """
 
     headlines: ClassVar[Sequence[tuple[str, str]]] = (
@@ -56,6 +59,7 @@ class GaugedModule(LightningModule, ABC):
     )
     better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
     lr: float | None = None
+    shifts_labels: ClassVar[bool | None] = None
 
     network: Any  # an `nn.Module`; each subclass says which
     likelihood: Literal["categorical", "gaussian"] = "categorical"  # of what `forward` returns
@@ -86,11 +90,13 @@ class GaugedModule(LightningModule, ABC):
     def example_input(self) -> Any:
         """A small input, on the module's device, from which to find the gauges."""
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.network(*inputs)
+    def forward(self, *inputs: Tensor, **keywords: Any) -> Any:
+        return self.network(*inputs, **accepted_keywords(self.network, keywords))
 
     def score(self, batch: Any) -> Scores:
         """Each sample's `loss`, and whatever else is to be averaged and logged."""
+        if isinstance(batch, Mapping):
+            return self.classify(*counted(*logits_and_labels(self, batch, self.shifts_labels)))
         inputs, targets, *_ = batch
         return self.classify(self(inputs), targets)
 
@@ -216,6 +222,9 @@ class GaugedModule(LightningModule, ABC):
         self._evaluation_means.add(self.score(batch))
 
     def predict_step(self, batch: Any) -> dict[str, Tensor]:
+        if isinstance(batch, Mapping):
+            logits, labels = logits_and_labels(self, batch, self.shifts_labels)
+            return {"targets": labels, "predictions": logits.argmax(-1)}
         inputs, targets, *_ = batch
         return {"inputs": inputs, "targets": targets, "predictions": self(inputs).argmax(-1)}
 

@@ -1,5 +1,8 @@
-"""A causal language model of Hugging Face's, trained from scratch."""
+"""A causal language model of Hugging Face's: pretrained or from scratch, whole or with LoRA."""
 
+import copy
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,16 +10,22 @@ from torch import Tensor
 
 from .errors import ModelError
 from .language import NextTokenModel
+from .networks import causal_lm
 
 
 class HuggingFaceLanguageModel(NextTokenModel):
-    """Any architecture of `AutoModelForCausalLM`, built from its config. It needs the `hf` extra.
+    """Any model of `AutoModelForCausalLM`, with float32 weights. It needs the `hf` extra.
 
     Args:
         vocab_size: Number of tokens. The command takes this and the next from the data.
         context: Tokens in a window.
-        model_type: The architecture, as in a `config.json`: `llama`, `gpt2`, `qwen3` and so on.
-        options: Keywords of its config class, such as `hidden_size`.
+        name: A model on the Hugging Face hub, or a folder that `save_pretrained` wrote.
+        pretrained: Whether to take that model's weights, or only its config and its tokenizer.
+        model_type: In place of `name`, an architecture to size by `options`: `llama`, `gpt2`...
+        options: Keywords of the config class, such as `hidden_size` or `attention_dropout`.
+        lora_rank: Freeze the model, and train LoRA adapters of this rank.
+        lora_alpha: An adapter's output is scaled by `lora_alpha / lora_rank`; by default by 1.
+        lora_targets: The names of the layers to adapt; by default every linear one but the head.
         **training: The optimizer and its gauges; see `GaugedModule`.
     """
 
@@ -24,42 +33,88 @@ class HuggingFaceLanguageModel(NextTokenModel):
         self,
         vocab_size: int,
         context: int,
-        model_type: str = "llama",
+        name: str | None = None,
+        pretrained: bool = True,
+        model_type: str | None = None,
         options: dict[str, Any] | None = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_targets: list[str] | None = None,
         **training: Any,
     ) -> None:
-        try:
-            from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-            from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-        except ImportError:
-            raise ModelError(
-                "This model needs transformers: install gaugelab with its `hf` extra."
-            ) from None
-
         super().__init__(**training)
-        kind = model_type in CONFIG_MAPPING and CONFIG_MAPPING[model_type]
-        if not kind or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ModelError(f"transformers has no causal language model of type {model_type!r}.")
-        defaults, options = kind(), options or {}
-        # A config would keep a misspelt option without a word.
-        if unknown := [
-            n for n in options if not (hasattr(defaults, n) or hasattr(defaults, f"_{n}"))
-        ]:
-            raise ModelError(f"The config of {model_type} has no option {unknown[0]!r}.")
-        fixed: dict[str, Any] = {
-            "vocab_size": vocab_size,
-            "max_position_embeddings": context,
-            "use_cache": False,
-        }
-        try:
-            self.network = AutoModelForCausalLM.from_config(kind(**fixed | options))
-        except Exception as error:  # the checks of each architecture raise classes of their own
-            raise ModelError(f"{model_type} does not take these options: {error}") from error
-        self._vocab_size, self._context = vocab_size, context
+        if (name is None) == (model_type is None):
+            raise ModelError("Give either --model.name or --model.model_type.")
+        if lora_rank is not None and lora_rank < 1:
+            raise ModelError(f"lora_rank must be positive or null, not {lora_rank}.")
+        if lora_rank is None and (lora_alpha is not None or lora_targets is not None):
+            raise ModelError("lora_alpha and lora_targets need a lora_rank.")
+        if lora_rank:
+            causal_lm.library("peft")
+        self._vocab_size, self._context, self._is_named = vocab_size, context, name is not None
+        self._has_adapters = lora_rank is not None
+        if name is None:
+            self.network = causal_lm.from_scratch(
+                model_type or "", vocab_size, context, options or {}
+            )
+        else:
+            self.network = causal_lm.named(name, pretrained, vocab_size, context, options or {})
+        if lora_rank:
+            self.network = causal_lm.with_lora(self.network, lora_rank, lora_alpha, lora_targets)
+        self.network.train()  # `from_pretrained` leaves dropout off
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.network(*inputs).logits
+    @classmethod
+    def data_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A named model brings its tokenizer."""
+        if arguments.get("name") is not None:
+            causal_lm.config_of(
+                arguments["name"]
+            )  # a wrong name is the model's fault, not the data's
+        return {"tokenizer": arguments.get("name")}
 
-    def example_input(self) -> Tensor:
+    @classmethod
+    def reopening_arguments(cls, arguments: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        """Those that build the network from what `save_architecture` wrote."""
+        kept = arguments.get("name") is not None and (folder / "config.json").exists()
+        return {"name": str(folder), "pretrained": False} if kept else {}
+
+    def save_architecture(self, folder: Path) -> None:
+        if self._is_named:
+            self.network.config.save_pretrained(folder)
+            self.network.generation_config.to_json_file(folder / "generation_config.json")
+
+    def forward(self, *inputs: Tensor, **keywords: Any) -> Any:
+        output = super().forward(*inputs, **keywords | {"use_cache": False})
+        return output if "labels" in keywords else output.logits
+
+    def example_input(self) -> dict[str, Any]:
         tokens = torch.arange(4 * min(self._context, 8), device=self.device)
-        return tokens.view(4, -1) % self._vocab_size
+        return {"input_ids": tokens.view(4, -1) % self._vocab_size, "use_cache": False}
+
+    def _generate(self, prompt: Tensor, count: int, temperature: float, top_k: int) -> Tensor:
+        limit = causal_lm.max_positions(self.network.config)
+        if limit and len(prompt) + count > limit:  # the key-value cache cannot slide
+            return super()._generate(prompt, count, temperature, top_k)
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": 1.0}
+        return self.network.generate(
+            input_ids=prompt[None],
+            attention_mask=torch.ones_like(prompt[None]),
+            max_new_tokens=count,
+            do_sample=temperature > 0,
+            repetition_penalty=1.0,
+            use_cache=True,
+            pad_token_id=0,  # one sequence needs no padding
+            **sampling if temperature else {},
+        )[0]
+
+    def export(self, folder: Path, data: Any) -> str:
+        """For `from_pretrained`, with any adapters merged into the weights."""
+        network = self.network
+        if self._has_adapters:
+            network = copy.deepcopy(network).merge_and_unload()
+        with causal_lm.bars_only_on_a_terminal():
+            network.save_pretrained(folder)
+        return "transformers.AutoModelForCausalLM.from_pretrained({folder!r})"
+
+    def _max_length(self) -> int:
+        return causal_lm.max_positions(self.network.config) or self._context

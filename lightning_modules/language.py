@@ -1,11 +1,14 @@
 """Next-token prediction, and the transformer as a language model."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from .base import GaugedModule, Scores
+from .errors import ModelError
 from .networks import Transformer, TransformerConfig
 
 
@@ -20,9 +23,12 @@ class NextTokenModel(GaugedModule):
         *GaugedModule.headlines,
         ("gap", "{val/gap:.3f} nats between held-out and training text"),
     )
+    shifts_labels = True
     better: ClassVar = {"val/gap": "lower"}
 
     def score(self, batch: Any) -> Scores:
+        if isinstance(batch, Mapping):
+            return super().score(batch)
         scores = self._score_windows(*batch[:2])
         if len(batch) > 2:
             scores["train_loss"] = self._score_windows(*batch[2:])["loss"]
@@ -30,6 +36,38 @@ class NextTokenModel(GaugedModule):
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"val/gap": means["loss"] - means["train_loss"]} if "train_loss" in means else {}
+
+    @torch.no_grad()
+    def generate(
+        self, prompt: Sequence[int], count: int, temperature: float = 1.0, top_k: int | None = None
+    ) -> list[int]:
+        """The prompt, and up to `count` sampled tokens after it. Call it in eval mode.
+
+        Args:
+            prompt: Token ids.
+            count: It stops sooner only at the model's own end-of-text token.
+            temperature: Divides the logits. At 0, the likeliest token is taken.
+            top_k: Sample among only so many of the likeliest.
+        """
+        if not prompt:
+            raise ModelError("The prompt must have at least one token.")
+        if not (count > 0 and 0 <= temperature < math.inf and (top_k is None or top_k > 0)):
+            raise ModelError("The count and top_k must be positive, and temperature at least 0.")
+        tokens = torch.tensor(prompt, device=self.device)
+        return self._generate(tokens, count, temperature, top_k or 0).tolist()
+
+    def _generate(self, prompt: Tensor, count: int, temperature: float, top_k: int) -> Tensor:
+        tokens = prompt
+        for _ in range(count):
+            logits = self(tokens[None, -self._max_length() :])[0, -1].double()
+            logits, choices = logits.topk(min(top_k or len(logits), len(logits)))
+            drawn = (logits / temperature).softmax(0).multinomial(1) if temperature else [0]
+            tokens = torch.cat([tokens, choices[drawn]])
+        return tokens
+
+    def _max_length(self) -> int:
+        """The longest input that the network reads."""
+        return self.network.context
 
     def _score_windows(self, tokens: Tensor, targets: Tensor) -> Scores:
         return self.classify(self(tokens).flatten(0, 1), targets.flatten())

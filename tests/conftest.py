@@ -9,6 +9,8 @@ import torch
 from gaugelab.callbacks import scheduled
 from gaugelab.cli.runs import adapters, record
 
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def _seed_and_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):

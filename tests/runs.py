@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from tiny_models import TEXT, tiny_image_model, tiny_language_model
 
 from gaugelab import configs
 from gaugelab.cli import load_run
@@ -36,6 +37,14 @@ _SMALL = {
         "--data.batch_size=5",
         "--data.num_workers=0",
     ],
+    "hf": [
+        "--model.name=tiny-lm",
+        "--data.path=text.txt",
+        "--data.context=8",
+        "--data.batch_size=5",
+        "--data.val_windows=11",
+    ],
+    "timm": ["--model.name=local-dir:tiny-timm", "--data.root=images", "--data.batch_size=5"],
     "jepa": ["--data.val_size=11", "--data.batch_size=5"],
 }
 
@@ -45,10 +54,14 @@ def small(config, *options, steps=6):
     family = config.partition("-")[0]
     if family == "jepa":
         miniature_mnist(Path("data"))
-    elif family == "lm":
-        Path("text.txt").write_text("".join(f"{n} times 7 is {7 * n}.\n" for n in range(60)))
-    elif family == "vit":
+    elif family in ("lm", "hf"):
+        Path("text.txt").write_text(TEXT)
+    elif family in ("vit", "timm"):
         miniature_images(Path("images"), 100 if config == "vit-imagenet100" else 7)
+    if family == "hf" and not Path("tiny-lm").exists():
+        tiny_language_model("tiny-lm")
+    elif family == "timm" and not Path("tiny-timm").exists():
+        tiny_image_model("tiny-timm")
     trainer = [
         f"max_steps={steps}",
         "val_check_interval=3",

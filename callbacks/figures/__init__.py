@@ -1,6 +1,7 @@
 """Figures from tensors. Each function returns a matplotlib `Figure` and writes nothing."""
 
 from .ablation import ablation_map
+from .attention import attention_heads
 from .clock import neuron_maps, singular_vectors, spectra
 from .coefficient import coefficient_history, is_loss
 from .comparison import comparison
@@ -15,6 +16,7 @@ from .style import save, write
 __all__ = [
     "ablation_map",
     "angle_history",
+    "attention_heads",
     "coefficient_history",
     "comparison",
     "distance_effect",

@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..measures.cycles import Cycles
-from ..measures.spectral import gini, key_frequencies
+from ..measures.spectral import Group, gini, key_frequencies
 from .style import BLUE, GREY, ORANGE, panels, styled
 
 
 @styled
 def spectra(
-    amplitudes: Mapping[str, Tensor], bases: Mapping[str, Cycles], group: str | None = None
+    amplitudes: Mapping[str, Tensor], bases: Mapping[str, Group], group: str | None = None
 ) -> Figure:
     """The embedding's amplitude by frequency in each basis.
 
@@ -37,6 +37,12 @@ def spectra(
                 transform=axis.transAxes,
             )
         axis.set(title=f"{name} basis (Gini {gini(spectrum):.2f})", xlabel="frequency $k$")
+        if not isinstance(basis, Cycles):
+            axis.set_xlabel("irreducible representation $k$")
+            if len(frequencies) <= 16:
+                sides = [basis.irreps[k].shape[1] for k in frequencies]
+                names = [f"{k}\n$d$ = {d}" for k, d in zip(frequencies, sides, strict=True)]
+                axis.set_xticks(frequencies, names)
     axes[0].set(
         ylabel="amplitude", ylim=(0, 1.15 * max(float(s.max()) for s in amplitudes.values()))
     )

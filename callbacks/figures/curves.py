@@ -23,6 +23,7 @@ _PANELS = {
     },
     "Gini coefficient": {
         "spectrum/gini_multiplicative": ("multiplicative", GREEN),
+        "spectrum/gini_group": ("group", GREEN),
         "spectrum/gini_additive": ("additive", GREY),
     },
 }

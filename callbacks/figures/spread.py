@@ -1,6 +1,7 @@
 """One quantity under several settings: through training, or against an option."""
 
 import textwrap
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
@@ -9,30 +10,43 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
-from .style import PALETTE, WIDTH, styled
+from .style import GREY, PALETTE, WIDTH, styled
 
 Curve = Mapping[int, float]  # step -> value
 MAX_POINTS = 500
 
 
 @styled
-def spread_over_seeds(settings: Mapping[str, Sequence[Curve]], quantity: str) -> Figure:
+def spread_over_seeds(
+    settings: Mapping[str, Sequence[Curve]],
+    quantity: str,
+    parents: Sequence[Curve] = (),
+    branch_steps: Sequence[int] = (),
+) -> Figure:
     """The median and the range at the steps that all of a setting's seeds have.
 
     Where some seeds have stopped, a median of the rest would mislead, so those are drawn singly.
+    If the runs are branches, the median of their `parents` is drawn over the steps that they share.
     """
-    named = len(settings) > 1
-    figure = Figure(figsize=(WIDTH / 2, 2.2 + 0.16 * len(settings) * named))
+    entries = len(settings) + bool(parents)
+    named = entries > 1
+    figure = Figure(figsize=(WIDTH / 2, 2.2 + 0.16 * entries * named))
     axis, lines = figure.subplots(), {}
     for (name, seeds), colour in zip(settings.items(), cycle(PALETTE), strict=False):
-        steps = _thin(sorted(set(seeds[0]).intersection(*seeds))) if seeds else []
+        steps, values = _common_steps(seeds)
         if steps:
-            values = np.array([[curve[step] for step in steps] for curve in seeds])
             (lines[name],) = axis.plot(steps, np.median(values, 0), color=colour)
             axis.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.15, lw=0)
         for curve in seeds:
             rest = _thin([step for step in curve if not steps or step >= steps[-1]])
             axis.plot(rest, [curve[step] for step in rest], color=colour, lw=0.5, alpha=0.7)
+    for step in branch_steps:
+        axis.axvline(step, color=GREY, linewidth=0.6, linestyle=":")
+    steps, values = _common_steps(parents)
+    if steps:
+        median, shared = np.median(values, 0), bisect_right(steps, max(branch_steps, default=0))
+        axis.plot(steps, median, "--", color="black", lw=0.7)
+        (lines["parent"],) = axis.plot(steps[:shared], median[:shared], color="black")
 
     low, high = axis.dataLim.intervaly
     if low >= 0 and "accuracy" not in quantity and high > 30 * axis.dataLim.minposy:
@@ -81,6 +95,12 @@ def _add_legend(figure: Figure, lines: Mapping[str, Line2D]) -> None:
         legend = figure.legend(lines.values(), labels, loc="outside lower left", labelspacing=0.2)
         for text in legend.get_texts():
             text.set_parse_math(False)
+
+
+def _common_steps(curves: Sequence[Curve]) -> tuple[list[int], np.ndarray]:
+    """The steps that every curve has, and the values there, [curves, steps]."""
+    steps = _thin(sorted(set(curves[0]).intersection(*curves))) if curves else []
+    return steps, np.array([[curve[step] for step in steps] for curve in curves])
 
 
 def _thin(steps: list[int]) -> list[int]:

@@ -10,6 +10,13 @@ from sympy.ntheory.modular import crt
 from torch import Tensor
 
 
+def positions_among(members: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's index in `members`, or -1."""
+    lookup = torch.full((int(max(members.max(), tokens.max())) + 1,), -1)
+    lookup[members] = torch.arange(len(members))
+    return lookup.to(tokens.device)[tokens]
+
+
 @dataclass(frozen=True, eq=False)
 class Cycles:
     """A product of cyclic groups: `tokens[i, j, ...]` is the element with those exponents.
@@ -45,9 +52,7 @@ class Cycles:
 
     def positions(self, tokens: Tensor) -> Tensor:
         """Where each token stands in the group, or -1 if it is not in it."""
-        lookup = torch.full((int(max(self.tokens.max(), tokens.max())) + 1,), -1)
-        lookup[self.tokens.flatten()] = torch.arange(len(self))
-        return lookup.to(tokens.device)[tokens]
+        return positions_among(self.tokens.flatten(), tokens)
 
     def combine(self, a: Tensor, b: Tensor, sign: int = 1) -> Tensor:
         """The position of `a + sign * b`, for positions a and b."""

@@ -5,13 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .cycles import Cycles
+from .representations import FiniteGroup
+
+Group = Cycles | FiniteGroup
 
 KEY_FREQUENCY_FACTOR = 5  # times the median amplitude
 TUNED_SHARE = 0.85
 
 
-def amplitudes(embedding: Tensor, group: Cycles, used: Tensor | None = None) -> Tensor:
+def amplitudes(embedding: Tensor, group: Group, used: Tensor | None = None) -> Tensor:
     """The embedding's amplitude at each of `group.frequencies`, over its whole width.
+
+    A `FiniteGroup`'s frequencies have different sizes, so there it is the amplitude per basis
+    function. A random embedding then has a flat spectrum in every group.
 
     Args:
         embedding: One row a token.
@@ -23,7 +29,8 @@ def amplitudes(embedding: Tensor, group: Cycles, used: Tensor | None = None) -> 
     if used is not None:
         present = torch.isin(tokens, used.cpu())
         rows[~present] = rows[present].mean(0)
-    return group.energies(rows).sum(1).sqrt()
+    energies = group.energies(rows).sum(1)
+    return (energies / group.sizes if isinstance(group, FiniteGroup) else energies).sqrt()
 
 
 def gini(values: Tensor) -> float:
@@ -38,9 +45,13 @@ def participation_ratio(values: Tensor) -> float:
     return float(values.square().sum().square() / values.pow(4).sum())
 
 
-def key_frequencies(spectrum: Tensor, group: Cycles) -> Tensor:
-    """The frequencies whose amplitude is above five times the median."""
-    return group.frequencies[spectrum > KEY_FREQUENCY_FACTOR * spectrum.quantile(0.5)]
+def key_frequencies(spectrum: Tensor, group: Group) -> Tensor:
+    """The frequencies whose amplitude is above five times the median.
+
+    A `FiniteGroup` may have so few that half of them are key, so it takes the lower median.
+    """
+    median = spectrum.median() if isinstance(group, FiniteGroup) else spectrum.quantile(0.5)
+    return group.frequencies[spectrum > KEY_FREQUENCY_FACTOR * median]
 
 
 class NeuronTuning:
@@ -92,7 +103,7 @@ class KeyLogits:
     Call `add` on the whole table, then ask for the losses.
     """
 
-    def __init__(self, group: Cycles, frequencies: Tensor) -> None:
+    def __init__(self, group: Group, frequencies: Tensor) -> None:
         self._group, self._frequencies = group, frequencies
         self._counts = torch.zeros(len(group), 1)
         self._sums = torch.zeros((), dtype=torch.float64)

@@ -18,6 +18,7 @@ from ..errors import RunWarning
 from ..runs.events import Curves
 from ..sweeps.statistics import Estimate, wilson
 from ..sweeps.study import Setting, axes_of, by_variant
+from .parents import Parents
 
 _DETAILS = re.compile(r"(?!gauge/).*/.*/.*|fisher/(lambda_\d+|residual|trace_error|cells)")
 
@@ -26,6 +27,7 @@ def render(drawn: list[Setting], asked: list[str], **contents: Any) -> tuple[str
     """The page with the curves of the `drawn` settings, and notes on curves that lack steps."""
     with warnings.catch_warnings(record=True, action="always", category=RunWarning) as caught:
         curves = {s.name: [run.folder.read_curves() for run in s.runs] for s in drawn}
+        parents = Parents.of([run for setting in drawn for run in setting.runs])
     notes = [str(warning.message) for warning in caught or () if warning.category is RunWarning]
     html = (
         _environment()
@@ -34,7 +36,8 @@ def render(drawn: list[Setting], asked: list[str], **contents: Any) -> tuple[str
             version=version("gaugelab"),
             drawn=drawn,
             notes=notes,
-            plots=list(_plots(curves, asked)),
+            parents=parents,
+            plots=list(_plots(curves, parents, asked)),
             options=_options(drawn),
             **contents,
         )
@@ -73,7 +76,9 @@ def _environment() -> Environment:
     return environment
 
 
-def _plots(runs: dict[str, list[Curves]], asked: list[str]) -> Iterator[tuple[str, bytes]]:
+def _plots(
+    runs: dict[str, list[Curves]], parents: Parents, asked: list[str]
+) -> Iterator[tuple[str, bytes]]:
     """An SVG for each tag that is a curve. Details, such as by layer, only if asked for."""
     tags = {
         tag
@@ -85,7 +90,8 @@ def _plots(runs: dict[str, list[Curves]], asked: list[str]) -> Iterator[tuple[st
     first = [*asked, "val/accuracy", "val/loss", "train/accuracy", "train/loss"]
     for tag in dict.fromkeys(tag for tag in [*first, *sorted(tags)] if tag in tags):
         lines = {name: [c[tag] for c in seeds if tag in c] for name, seeds in runs.items()}
-        yield tag, _svg(figures.spread_over_seeds(lines, tag))
+        earlier = [curves[tag] for curves in parents.curves if tag in curves]
+        yield tag, _svg(figures.spread_over_seeds(lines, tag, earlier, parents.steps))
 
 
 def _options(settings: list[Setting]) -> dict[str, list[Any]]:

@@ -5,13 +5,19 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import LearningRateFinder, WeightAveraging
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, WeightAveraging
 from matplotlib.figure import Figure
 
 from ...callbacks.scheduled import publish_figure
 from ...datamodules import StreamDataModule
 from ..console import say
-from ..lightning_internals import averaged_module, has_begun, keep_trained_weights, limit_steps
+from ..lightning_internals import (
+    averaged_module,
+    has_begun,
+    keep_trained_weights,
+    limit_steps,
+    validates_after_this_batch,
+)
 from .folder import RunFolder
 
 
@@ -49,6 +55,30 @@ class FaithfulAverage(Callback):
         for averaged, current in zip(average.buffers(), pl_module.buffers(), strict=True):
             if not current.is_floating_point():
                 averaged.copy_(current)
+
+
+def save_after_validation_(saver: ModelCheckpoint) -> None:
+    """Have a save by the step wait for that step's validation, if it has one.
+
+    Saved before it, the checkpoint is ranked by the previous validation, and a run that goes on
+    from it misses this one.
+    """
+    at_batch_end, at_validation_end = saver.on_train_batch_end, saver.on_validation_end
+    waiting: list[tuple[Any, ...]] = []
+
+    def on_train_batch_end(trainer: Trainer, *args: Any) -> None:
+        is_last = trainer.global_step == trainer.max_steps and trainer.enable_validation
+        if is_last or validates_after_this_batch(trainer):
+            waiting[:] = [args]
+        else:
+            at_batch_end(trainer, *args)
+
+    def on_validation_end(trainer: Trainer, module: LightningModule) -> None:
+        if waiting:
+            at_batch_end(trainer, *waiting.pop())
+        at_validation_end(trainer, module)
+
+    vars(saver).update(on_train_batch_end=on_train_batch_end, on_validation_end=on_validation_end)
 
 
 class FoundRate(Callback):

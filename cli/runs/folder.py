@@ -50,6 +50,20 @@ class RunFolder:
     def figures(self) -> Path:
         return self.path / "figures"
 
+    @property
+    def classes(self) -> Path:
+        return self.path / "classes.txt"
+
+    @property
+    def architecture(self) -> Path:
+        """What a pretrained model needs besides its weights, such as its tokenizer."""
+        return self.path / "architecture"
+
+    @property
+    def replay(self) -> "RunFolder":
+        """Where a branch trains its parent's steps again, before it begins."""
+        return RunFolder(self.path / ".replay")
+
     def snapshot(self, step: int) -> Path:
         return self.path / "snapshots" / f"step-{step:07d}.pt"
 

@@ -27,16 +27,23 @@ class Interrupted(SystemExit):
     """A signal stopped the run, which was saved first."""
 
 
+class Paused(Exception):
+    """The run has reached the step at which it was to pause, and was saved there."""
+
+
 class Guard(Checkpoint):
     """Saves by the clock, saves and exits at a signal, and stops at a loss that is not finite.
 
     Lightning calls a `Checkpoint` last, so a save holds what every other callback did at its step.
     """
 
-    def __init__(self, record: Record, checkpoint_minutes: float) -> None:
+    def __init__(
+        self, record: Record, checkpoint_minutes: float, pause_at: int | None = None
+    ) -> None:
         if not checkpoint_minutes >= 0:
             raise RunError(f"checkpoint_minutes must not be negative, but is {checkpoint_minutes}.")
         self._record, self._interval = record, 60 * checkpoint_minutes
+        self._pause_at = pause_at
         self._received = self._agreed = 0  # a signal's number
         self._save_due = False
         self._losses: list[tuple[int, Tensor]] = []  # unchecked ones, with their steps
@@ -57,7 +64,8 @@ class Guard(Checkpoint):
         self._step = trainer.global_step
         wishes = [self._received, int(time.monotonic() - self._saved_at >= self._interval)]
         self._agreed, late = _largest(trainer, wishes)
-        self._save_due = bool(self._agreed or late) and self._step != trainer.max_steps
+        wanted = bool(self._agreed or late) or self._step == self._pause_at
+        self._save_due = wanted and self._step != trainer.max_steps
         # Reading a loss waits for the device, so they are read only now and then.
         if self._save_due or trainer.should_stop or len(self._losses) >= UNCHECKED_LOSSES:
             self._check_losses(trainer)
@@ -92,6 +100,8 @@ class Guard(Checkpoint):
         if self._agreed:
             # Lightning kills the first process, unfinished, if another one exits with an error.
             raise Interrupted(128 + self._agreed if trainer.is_global_zero else 0)
+        if self._step == self._pause_at:
+            raise Paused
 
 
 def _largest(trainer: Trainer, values: list[int]) -> list[int]:

@@ -72,6 +72,12 @@ class Identity:
             if not is_within(name, free) and not _is_longer(name, old.get(name), new.get(name))
         ]
 
+    def differences(self, wanted: "Identity") -> list[str]:
+        """`changes`, and the limits that `wanted` would raise."""
+        limits = [n for n in LENGTHS if self.options.get(n) != wanted.options.get(n)]
+        names = dict.fromkeys([*self.changes(wanted), *limits])
+        return [name for name in names if name not in CIRCUMSTANCES]
+
     def same_length(self, wanted: "Identity") -> bool:
         return all(self.options.get(name) == wanted.options.get(name) for name in LENGTHS)
 

@@ -1,7 +1,7 @@
 """Open a run in a notebook."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...callbacks.measures.activations import Indices, Site, activations, attention_patterns
 from ...datamodules import DataError
-from ...optim.isolation import call, isolated
+from ...lightning_modules.networks.lens import to_transformer_lens
 from ..console import quieten
 from ..errors import RunError
 from ..files import read_tensors
@@ -22,7 +23,8 @@ from .events import Curves
 from .folder import RunFolder
 from .identity import Identity
 from .parser import Parser
-from .request import check_settings, reopening_options
+from .reopening import reopening_options
+from .request import check_settings
 from .saved import Saved
 
 
@@ -46,6 +48,17 @@ class Run:
     summary: dict[str, Any]
     steps: list[int]
     _load_data: Callable[[], Any]
+    _load_task: Callable[[], Any]
+
+    @property
+    def network(self) -> nn.Module:
+        """The model's `network`, or else the model. Names of modules start from here."""
+        return getattr(self.model, "network", self.model)
+
+    @cached_property
+    def task(self) -> Any:
+        """The data module without its files: its tokenizer, its classes and its preprocessing."""
+        return self._load_task()
 
     @cached_property
     def data(self) -> Any:
@@ -64,19 +77,61 @@ class Run:
             >>> tokens, _ = run.data.split("val")
             >>> run.activations(tokens, "blocks.0.mlp.neurons", "blocks.0.attention.pattern")
         """
-        network = getattr(self.model, "network", self.model)
-        modules = {name: module for name, module in network.named_modules() if name}
-        if unknown := [name for name in names if name not in modules]:
-            raise RunError(
-                f"The network has no module {unknown[0]!r}. It has: {', '.join(modules)}."
-            )
-        found: dict[str, Tensor] = {}
-        with isolated(network), torch.no_grad(), ExitStack() as hooks:
-            for name in names or modules:
-                keep = lambda _, __, output, name=name: found.update({name: output})  # noqa: E731
-                hooks.enter_context(modules[name].register_forward_hook(keep))
-            call(network, {}, inputs)
-        return found
+        return activations(self.model, self.network, inputs, names)
+
+    def attention(self, inputs: Any) -> dict[str, Tensor]:
+        """Each attention layer's pattern, [batch, heads, queries, keys], by the layer's name."""
+        return attention_patterns(self.model, self.network, inputs)
+
+    def ablate(
+        self,
+        name: str,
+        *,
+        heads: Indices | None = None,
+        units: Indices | None = None,
+        positions: Indices | None = None,
+        index: Any = None,
+        mean_over: Any = None,
+    ) -> AbstractContextManager[Any]:
+        """Within this context, part of a module's output is zero, or its mean over other inputs.
+
+        Args:
+            name: The module.
+            heads: Of an attention module: these heads' outputs, before its output projection.
+            units: These entries of the last axis, such as neurons.
+            positions: Only at these positions of the sequence.
+            index: In place of those three, any index into the output.
+            mean_over: Inputs over whose batch to take the mean.
+
+        Example:
+            >>> with run.ablate("blocks.0.attention", heads=[2]):
+            ...     logits = run.model(tokens)
+        """
+        site = Site.named(self.network, name, heads, units, positions, index)
+        if mean_over is None:
+            return site.replaced_by(torch.zeros(()))
+        return site.replaced_by(site.read(self.model, mean_over).mean(0, keepdim=True))
+
+    def patch(
+        self,
+        name: str,
+        source: Any,
+        *,
+        heads: Indices | None = None,
+        units: Indices | None = None,
+        positions: Indices | None = None,
+        index: Any = None,
+    ) -> AbstractContextManager[Any]:
+        """Within this context, part of a module's output is what it is on the inputs `source`.
+
+        `source` has one sample, or as many as the inputs that follow. See `ablate` for the rest.
+        """
+        site = Site.named(self.network, name, heads, units, positions, index)
+        return site.replaced_by(site.read(self.model, source))
+
+    def to_transformer_lens(self) -> Any:
+        """A `HookedTransformer` with a copy of the weights. It needs the `lens` extra."""
+        return to_transformer_lens(self.network)
 
     def __repr__(self) -> str:
         return f"<Run {self.folder} at step {self.step}>"
@@ -102,11 +157,12 @@ def load_run(
     if saved is None and "config" in contents["gaugelab"]:  # snapshots of format 1 have none
         saved = Saved.from_contents(contents)
     identity = saved.identity if saved else Identity(written or "", bound_to_data=False)
-    args = [*reopening_options(written or identity.settings, saved, run.path), *options]
+    stage = saved.stages[-1] if saved else None
+    args = [*reopening_options(written or identity.settings, stage, run.path), *options]
 
     quieten()
     with isolate_rng():
-        cli = Parser("load", args)
+        cli = Parser("load", args, run.architecture)
         check_settings(identity, cli, training=False)
         if saved and saved.model_arguments is not None:
             model = cli.build_model(saved.model_arguments)
@@ -122,7 +178,8 @@ def load_run(
         load_yaml(identity.settings),
         run.read_summary(),
         run.snapshot_steps(),
-        partial(_load_data, args, identity),
+        partial(_load_data, args, identity, run),
+        partial(_load_task, args, run),
     )
     if options:  # they say where the data is, so a wrong place should be refused now
         _ = loaded.data
@@ -141,10 +198,18 @@ def _read_weights(
     return contents, contents["global_step"]
 
 
-def _load_data(args: list[str], identity: Identity) -> Any:
+def _load_task(args: list[str], run: RunFolder) -> Any:
+    with isolate_rng():
+        cli = Parser("load", args, run.architecture)
+        if run.classes.exists() and "data.init_args.classes" in cli.config:
+            cli.config["data.init_args.classes"] = run.classes.read_text("utf-8").split("\n")[:-1]
+        return cli.build_data()
+
+
+def _load_data(args: list[str], identity: Identity, run: RunFolder) -> Any:
     try:
         with isolate_rng():
-            data = Parser("load", args).build_data()
+            data = Parser("load", args, run.architecture).build_data()
             identity.check_data(data)
             if data is not None:
                 data.prepare_data()

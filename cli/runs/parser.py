@@ -25,6 +25,8 @@ from ..mistakes import unwrapping_mistakes
 from ..snapshots import Snapshots
 from ..yaml_files import config_files, find_file, load_yaml
 from .folder import CONFIG_HEADER
+from .identity import Identity
+from .pretrained import completed
 from .sentinels import hide_sentinel_defaults
 
 CONFIG_OPTIONS = ("-c", "--config", "--extends")
@@ -50,10 +52,11 @@ class Parser(LightningCLI):
     Args:
         command: The command's name, for the help.
         args: The options. A config may also be a run's settings, as text.
+        architecture: A run's `architecture` folder, if that run's weights are about to be loaded.
     """
 
-    def __init__(self, command: str, args: Sequence[str]) -> None:
-        self.command = command
+    def __init__(self, command: str, args: Sequence[str], architecture: Path | None = None) -> None:
+        self.command, self._architecture = command, architecture
         import_from(Path.cwd())
         set_loader("yaml_1_2", _load_value, (YAMLError,))
         super().__init__(
@@ -79,6 +82,22 @@ class Parser(LightningCLI):
         parser.add_argument("--run_dir", type=str | None, help="The run to start, resume or read.")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to go on from.")
         parser.add_argument(
+            "--branch_from",
+            type=str | None,
+            help="A run to start from, with its settings.",
+        )
+        parser.add_argument(
+            "--branch_step", type=int | None, help="The step of that run; by default its last."
+        )
+        parser.add_argument(
+            "--replay_dir", type=str | None, help="Where branches keep and share replayed states."
+        )
+        parser.add_argument(
+            "--weights_from",
+            type=str | None,
+            help="A run, a snapshot or a safetensors file whose weights to start from, at step 0.",
+        )
+        parser.add_argument(
             "--checkpoint_minutes", type=float, default=10.0, help="Minutes between checkpoints."
         )
         parser.add_argument(
@@ -102,12 +121,13 @@ class Parser(LightningCLI):
 
     def build(self) -> None:
         """Make `model`, `datamodule`, and the objects in `config_init`."""
-        self.config_init = self._instantiate(self.config)
+        self.config_init = self._instantiate(completed(self.config, self._architecture))
         self.model, self.datamodule = self.config_init["model"], self.config_init.get("data")
 
     def build_data(self) -> Any:
         """The data module alone."""
-        return self._instantiate(Namespace(data=self.config.get("data"))).get("data")
+        config = completed(self.config, self._architecture)
+        return self._instantiate(Namespace(data=config.get("data"))).get("data")
 
     def build_model(self, arguments: dict[str, Any]) -> LightningModule:
         """The model alone, given the `arguments` that the data would have passed to it."""
@@ -115,7 +135,8 @@ class Parser(LightningCLI):
             class_path=f"{__name__}.{_RecordedData.__name__}",
             init_args=Namespace(arguments=arguments),
         )
-        return self._instantiate(Namespace(data=stand_in, model=self.config["model"]))["model"]
+        model = completed(self.config, self._architecture)["model"]
+        return self._instantiate(Namespace(data=stand_in, model=model))["model"]
 
     @cached_property
     def settings(self) -> str:
@@ -125,6 +146,12 @@ class Parser(LightningCLI):
     def resolve(self, args: Sequence[str]) -> str:
         """The `settings` that other options would give."""
         return self._dump(self._parse(args))
+
+    def updated(self, identity: Identity) -> Identity:
+        """A run's identity, with the defaults of any options that are newer than the run."""
+        if identity.options.keys() == Identity(self.settings).options.keys():
+            return identity
+        return Identity(self.resolve(as_config(identity.settings)), identity.data)
 
     def _parse(self, given: Sequence[str]) -> Namespace:
         args = list(_expand(given))
@@ -140,6 +167,8 @@ class Parser(LightningCLI):
                 raise RunError(f"{name} needs a value.")
         if not 0 <= (seed := config["seed_everything"]) < 2**32:
             raise RunError(f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
+        for name in ("branch_from", "weights_from"):  # `runs/a/` is `runs/a`
+            config[name] = config[name] and str(Path(config[name]))
         for name in ("trainer.val_check_interval", "trainer.log_every_n_steps"):
             if isinstance(value := config[name], int | float) and value <= 0:
                 raise RunError(f"{name} must be positive, not {value}.")
@@ -157,7 +186,7 @@ class Parser(LightningCLI):
 
     def _dump(self, config: Namespace) -> str:
         config = config.clone()
-        config["run_dir"] = config["ckpt_path"] = None
+        config["run_dir"] = config["ckpt_path"] = config["replay_dir"] = None
         config.pop("extends")
         return self.parser.dump(config, skip_none=False, format="yaml")
 
@@ -194,16 +223,21 @@ def config_names(args: Sequence[str]) -> list[str]:
     return [value for name, value in pairwise(_split(args)) if name in CONFIG_OPTIONS]
 
 
-def path_option(args: Sequence[str], key: str) -> Path | None:
-    """`run_dir` or `ckpt_path`, from a config or the command line, ahead of parsing the rest."""
+def early_option(args: Sequence[str], key: str) -> str | None:
+    """A top-level option, from a config or the command line, ahead of parsing the rest."""
     given = None
     for name, value in pairwise(_split(args, f"--{key}")):
         if name == f"--{key}":
             given = None if value == "null" else value
-        elif name in CONFIG_OPTIONS:
+        elif name in CONFIG_OPTIONS and not _is_settings(value):
             for contents in config_files(find_file(value, configs.RUNS)).values():
-                given = contents.get(key) or given
-    return None if given is None else Path(str(given)).expanduser()
+                given = given if contents.get(key) in (None, "") else str(contents[key])
+    return given
+
+
+def path_option(args: Sequence[str], key: str) -> Path | None:
+    given = early_option(args, key)
+    return None if given is None else Path(given).expanduser()
 
 
 def _load_value(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -22,24 +23,48 @@ from ..files import FORMAT, replacing, write_json, write_text, writing
 from .events import RunLogger, read_curves
 from .folder import RunFolder
 from .headlines import Metrics
+from .identity import Identity
+from .pretrained import keep_architecture
+from .saved import Stage
 
 
 class Record(Checkpoint):
     """Keeps the folder up to date. `save` is called by `Guard`, and at the end of training.
 
+    Args:
+        folder: The run's.
+        settings: The resolved config.
+        stages: Those of the steps that were trained before.
+        origin: Entries for the summary that say where the weights came from.
+        is_replay: Whether the last of `stages` is being trained again, so that none is added.
+
     Attributes:
         has_begun: Whether the folder now holds work, or a change to earlier work, that must stay.
     """
 
-    def __init__(self, folder: RunFolder, settings: str, seed: int | None, directory: Path) -> None:
-        self.folder, self.has_begun = folder, False
-        self._settings, self._seed, self._directory = settings, seed, directory
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: str,
+        stages: Sequence[Stage],
+        origin: Mapping[str, Any],
+        *,
+        is_replay: bool = False,
+    ) -> None:
+        self.folder, self.has_begun, self._is_replay = folder, False, is_replay
+        self._settings, self._stages, self._origin = settings, list(stages), dict(origin)
+        seed = Identity(settings).options["seed_everything"]
+        self._seed, self._directory = None if seed is False else seed, str(Path.cwd())
         self._earlier: dict[str, float] = {}  # the values at the checkpoint that was resumed
         self._latest: dict[str, Any] = {}  # the entry of the latest checkpoint
         self._started, self._ended = time.perf_counter(), False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.perf_counter()
+        step, data, threads = trainer.global_step, _data_state(trainer), torch.get_num_threads()
+        stage = Stage(step, self._settings, data, self._directory, threads)
+        if not (self._is_replay or (self._stages and stage.continues(self._stages[-1]))):
+            self._stages.append(stage)
         self._latest = self._entry(trainer)
         if not trainer.is_global_zero:
             return
@@ -50,7 +75,10 @@ class Record(Checkpoint):
             write_text(folder.path / f"config-{kept + 1}.yaml", earlier)
         write_text(folder.config, self._settings)
         if classes := getattr(data_of(trainer), "classes", None):  # a list's name can be ambiguous
-            write_text(folder.path / "classes.txt", "".join(f"{name}\n" for name in classes))
+            write_text(folder.classes, "".join(f"{name}\n" for name in classes))
+        if not folder.checkpoint.exists():
+            with writing(folder.architecture):
+                keep_architecture(pl_module, data_of(trainer), folder.architecture)
         if summary := folder.read_summary():  # a finished run is being made longer
             write_json(folder.summary, summary | {"finished": False})
 
@@ -102,8 +130,7 @@ class Record(Checkpoint):
 
     def _entry(self, trainer: Trainer) -> dict[str, Any]:
         """What `Saved` reads."""
-        data, values = data_of(trainer), self._values(trainer)
-        state = data.state_dict() if isinstance(data, StreamDataModule) else None
+        data, state, values = data_of(trainer), _data_state(trainer), self._values(trainer)
         about = {
             "format": FORMAT,
             "finished": self._ended,
@@ -116,12 +143,14 @@ class Record(Checkpoint):
             "config": self._settings,
             "data": state,
             "values": values,
-            "summary": values | about | _VERSIONS,
-            "directory": str(self._directory),
+            "summary": values | about | self._origin | _VERSIONS,
+            "directory": self._directory,
             "model_arguments": {
                 n: plain(getattr(data, n)) for n in MODEL_ARGUMENTS if hasattr(data, n)
             },
             "metrics": asdict(metrics),
+            "stages": [asdict(stage) for stage in self._stages],
+            "origin": self._origin,
         }
 
     def _values(self, trainer: Trainer) -> dict[str, float]:
@@ -133,11 +162,20 @@ class Record(Checkpoint):
 
 
 class RunCheckpointIO(TorchCheckpointIO):
-    """Writes beside the target and renames. Lightning's own can lose a failed save in silence."""
+    """Writes beside the target and renames. Lightning's own can lose a failed save in silence.
 
-    def __init__(self, record: Record) -> None:
+    `adapt_` may change a checkpoint after it is read, and before anything is restored from it.
+    """
+
+    def __init__(self, record: Record, adapt_: Callable[[dict[str, Any]], None] | None) -> None:
         super().__init__()
-        self._record = record
+        self._record, self._adapt_ = record, adapt_
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        if self._adapt_:
+            self._adapt_(checkpoint)
+        return checkpoint
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         self._record.identify_(checkpoint)
@@ -148,6 +186,10 @@ class RunCheckpointIO(TorchCheckpointIO):
 _VERSIONS = {"version/python": platform.python_version()} | {
     f"version/{package}": version(package) for package in ("gaugelab", "torch", "lightning")
 }
+
+
+def _data_state(trainer: Trainer) -> dict[str, Any] | None:
+    return data.state_dict() if isinstance(data := data_of(trainer), StreamDataModule) else None
 
 
 def _flush(trainer: Trainer) -> None:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from ..errors import RunError
 from ..files import read_tensors
+from .branches.parent import Parent, with_inherited_options
 from .folder import RunFolder
-from .identity import LOCATIONS, Identity
-from .parser import Parser, as_config, config_names, import_from, path_option
+from .identity import Identity
+from .parser import Parser, config_names, early_option, path_option
+from .reopening import reopening_options
 from .saved import Saved
 
 EVALUATIONS = ("validate", "test", "predict")
@@ -27,13 +29,15 @@ class Request:
         folder: The run's folder, if one was named.
         checkpoint: The checkpoint to go on from or to evaluate, if there is one.
         saved: What that checkpoint says about its run.
+        parent: The run that it is about to branch from, if it is a branch that has saved nothing.
         finished: Whether it has reached the length that is asked for.
     """
 
     def __init__(self, command: str, options: Sequence[str]) -> None:
         training, configs = command == "fit", config_names(options)
         run_dir, ckpt_path = path_option(options, "run_dir"), path_option(options, "ckpt_path")
-        self.name = Path(configs[0]).stem if configs else "run"
+        branch_from = path_option(options, "branch_from")
+        self.name = "branch" if branch_from else Path(configs[0]).stem if configs else "run"
         self.folder = folder = RunFolder(run_dir) if run_dir else None
         written = folder.read_config() if folder else None
         self.checkpoint = _choose_checkpoint(folder, ckpt_path, training)
@@ -48,17 +52,22 @@ class Request:
 
         # `config.yaml` may have been edited, so it is a request like any other, and not the truth.
         settings = saved.identity.settings if saved and (ckpt_path or not written) else written
-        if settings and (command in EVALUATIONS or not configs):
-            earlier = reopening_options(settings, saved, run_dir or self.checkpoint)
+        if settings and (command in EVALUATIONS or branch_from or not configs):
+            stage = saved.stages[-1] if saved else None
+            earlier = reopening_options(settings, stage, run_dir or self.checkpoint)
             options = [*earlier, *([] if training else _THIS_MACHINE), *options]
         elif settings:  # what chance or the hardware chose stays what it was
             old = (saved.identity if saved else Identity(settings)).options
             chosen = ["seed_everything", *["trainer.precision"] * old["prefer_bf16"]]
             options = [*(f"--{name}={old[name]}" for name in chosen), *options]
-        self.cli = Parser(command, options)
-        for key, found in (("run_dir", run_dir), ("ckpt_path", ckpt_path)):
-            if self.cli.config[key] and not found:
+        else:
+            options = with_inherited_options(options)
+        own = folder if folder and self.checkpoint == folder.checkpoint else None
+        self.cli = Parser(command, options, own.architecture if own else None)
+        for key in ("run_dir", "ckpt_path", *["branch_from", "branch_step"] * (not settings)):
+            if self.cli.config[key] is not None and early_option(options, key) is None:
                 raise RunError(f"Write --{key} in full.")
+        self.parent = Parent.named_by(self.cli) if training and not saved else None
 
         if saved:
             check_settings(saved.identity, self.cli, training=training)
@@ -74,6 +83,8 @@ class Request:
         self.cli.build()
         if self.saved:
             self.saved.identity.check_data(self.cli.datamodule)
+        elif self.parent:
+            self.parent.check_objects(self.cli)
 
     def check_data(self) -> None:
         """The same check, where the model is not needed."""
@@ -82,30 +93,7 @@ class Request:
 
 
 def check_settings(identity: Identity, cli: Parser, *, training: bool) -> None:
-    wanted = Identity(cli.settings)
-    if identity.options.keys() != wanted.options.keys():  # it may lack options that are newer
-        identity = Identity(cli.resolve(as_config(identity.settings)), identity.data)
-    identity.check_settings(wanted, training=training)
-
-
-def reopening_options(settings: str, saved: Saved | None, place: Path | None) -> list[str]:
-    """Options that repeat a run from any working directory.
-
-    A relative path to data is looked for where the run was started, then here, and then in the
-    folders above the run's own `place`. The data's hash tells whether the right thing was found.
-    """
-    options = as_config(settings)
-    if saved and saved.directory:
-        import_from(saved.directory)
-    if not (saved and place and saved.identity.data_hash):
-        return options
-    starts = [*filter(None, [saved.directory]), Path.cwd(), *place.resolve().parents]
-    for name, value in Identity(settings).options.items():
-        if name in (*LOCATIONS, "data.cache_dir") and isinstance(value, str):
-            start = next((start for start in starts if (start / value).exists()), Path.cwd())
-            if (start / value).resolve() != Path(value).resolve():
-                options.append(f"--{name}={start / value}")
-    return options
+    cli.updated(identity).check_settings(Identity(cli.settings), training=training)
 
 
 def _choose_checkpoint(folder: RunFolder | None, given: Path | None, training: bool) -> Path | None:

@@ -20,10 +20,10 @@ from lightning.pytorch.loggers import Logger
 from ...datamodules import StreamDataModule
 from ..errors import RunError
 from ..lightning_internals import forks_or_spawns
-from .adapters import EpochsAsSteps, FaithfulAverage, FoundRate
+from .adapters import EpochsAsSteps, FaithfulAverage, FoundRate, save_after_validation_
 from .folder import RunFolder
 from .parser import NAMED_CALLBACKS, Parser, listed
-from .progress import Opening, StepBar
+from .progress import StepBar
 from .reseed import Reseed
 from .supported import lightning_class
 
@@ -34,16 +34,16 @@ def training_trainer(
     cli: Parser,
     folder: RunFolder,
     logger: Logger | None,
-    savers: Sequence[Checkpoint] = (),
+    last: Sequence[Callback] = (),
     *,
     resuming: bool = False,
 ) -> Trainer:
-    """The trainer of `fit`. The run's own `logger` comes first, and its own `savers` last."""
+    """The trainer of `fit`. The run's own `logger` comes first, and its own callbacks `last`."""
     options = cli.config_init["trainer"].as_dict()
     given = listed(options["callbacks"])
     if options["enable_checkpointing"] and not any(isinstance(c, Checkpoint) for c in given):
         given = [*given, ModelCheckpoint()]
-    callbacks: list[Callback] = [Reseed(torch.initial_seed()), Opening()]
+    callbacks: list[Callback] = [Reseed(torch.initial_seed())]
     if options["enable_progress_bar"] is not False and not any(
         isinstance(callback, ProgressBar) for callback in given
     ):
@@ -55,7 +55,7 @@ def training_trainer(
         options |= {"min_epochs": 0, "max_epochs": -1}  # else min_steps implies one whole epoch
     for callback in given:
         callbacks += _adapted(callback, folder, resuming)
-    callbacks += [*_named(cli), *savers]
+    callbacks += [*_named(cli), *last]
 
     loggers = [x for x in (logger, *listed(options["logger"])) if isinstance(x, Logger)]
     return _trainer(
@@ -88,6 +88,7 @@ def _adapted(callback: Callback, folder: RunFolder, resuming: bool) -> Iterator[
     if isinstance(callback, WeightAveraging):
         yield FaithfulAverage(callback)
     elif isinstance(callback, ModelCheckpoint):
+        save_after_validation_(callback)
         own = folder.checkpoint.parent.resolve()
         callback.dirpath = callback.dirpath or str(own / "selected")
         callback.filename = callback.filename or "{step}"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..errors import RunError
+from ..runs.branches.parent import with_inherited_options
 from ..runs.folder import RunFolder
 from ..runs.identity import Identity
 from ..runs.parser import Parser, as_config
@@ -14,12 +15,14 @@ from .tables import TABLES
 
 def check_labels(jobs: list[Job]) -> None:
     """Resolve each setting's config, and raise unless its labels are true and set it apart."""
-    cli = Parser("sweep", jobs[0].args)
+    cli = Parser("sweep", with_inherited_options(jobs[0].args))
     named: dict[str, str] = {}  # by resolved settings
-    for job in (job for job in jobs if job.labels["seed"] == jobs[0].labels["seed"]):
-        name = ", ".join(words(job.labels)[:-1]) or "The sweep"
+    firsts: dict[str, Job] = {}  # by setting
+    for job in jobs:
+        firsts.setdefault(", ".join(words(job.labels)[:-1]) or "The sweep", job)
+    for name, job in firsts.items():
         try:
-            settings = cli.resolve(job.args)
+            settings = cli.resolve(with_inherited_options(job.args))
             _check_grid_point(cli, job, settings)
         except RunError as error:
             raise RunError(f"{name}: {error}") from None
@@ -28,8 +31,10 @@ def check_labels(jobs: list[Job]) -> None:
                 f"'{named[settings]}' and '{name}' would be the same run: what sets them apart is "
                 "overlaid by the grid or by the command line, or was a default already."
             )
+    for job in jobs:  # each seed may have its own parent
+        with_inherited_options(job.args)
     last = jobs[-1]  # the seed must hold too, and one seed could be the command line's own
-    _check_grid_point(cli, last, cli.resolve(last.args))
+    _check_grid_point(cli, last, cli.resolve(with_inherited_options(last.args)))
 
 
 def check_folder(out: Path) -> None:
@@ -63,7 +68,7 @@ def _check_grid_point(cli: Parser, job: Job, settings: str) -> None:
         raise RunError("The command line cannot set the seed: list the seeds under `seeds`.")
     finds_rate = "LearningRateFinder" in str(resolved["trainer.callbacks"])
     for key, value in job.labels.items():
-        if key in ("variant", "seed", "config") or key.endswith("+"):
+        if key in ("variant", "seed", "config") or key.endswith("+") or "{seed}" in value:
             continue
         if finds_rate and key.endswith(".lr"):
             raise RunError(f"LearningRateFinder would replace the grid's {key}.")

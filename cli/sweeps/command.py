@@ -1,6 +1,7 @@
 """`gaugelab sweep`: every setting with every seed, and the tables of their results."""
 
 import shlex
+import shutil
 import signal
 import sys
 import textwrap
@@ -16,7 +17,7 @@ from ..runs.guard import SIGNALS
 from .checks import check_earlier_runs, check_folder, check_labels
 from .index import read_runs, write_index
 from .local import run_here
-from .plan import Job, Plan, read_plan
+from .plan import REPLAYS, Job, Plan, read_plan
 from .rounds import further_rounds, outcomes
 from .tables import TABLES, write_tables
 
@@ -35,6 +36,7 @@ def run_sweep(args: Sequence[str]) -> None:
         sweep.run(plan.jobs, finished)
         for jobs in further_rounds(plan, out):
             sweep.run(jobs, check_earlier_runs(jobs, out))
+        shutil.rmtree(out / REPLAYS, ignore_errors=True)
         sweep.write_index()
         write_tables(out, read_runs(out))
     for label, text in outcomes(plan, out):

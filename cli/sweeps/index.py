@@ -33,6 +33,7 @@ class SweepRun:
         summary: Its `summary.json`; empty unless it has finished.
         identity: From its checkpoint, or else its `config.yaml`; None if it has not begun.
         metrics: What its model and callbacks declared.
+        origin: A branch's `parent` and `branch_step`.
     """
 
     folder: RunFolder
@@ -41,6 +42,7 @@ class SweepRun:
     summary: dict[str, Any]
     identity: Identity | None
     metrics: Metrics
+    origin: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path, labels: dict[str, str], failed: bool = False) -> "SweepRun":
@@ -48,10 +50,11 @@ class SweepRun:
         saved, summary = folder.read_saved(), folder.read_summary()
         written = None if saved else folder.read_config()
         identity = saved.identity if saved else Identity(written) if written else None
-        metrics = saved.metrics if saved else Metrics()
+        metrics, origin = (saved.metrics, saved.origin) if saved else (Metrics(), {})
         if summary.get("finished") and (saved is None or saved.step == summary["step"]):
-            return cls(folder, labels, "finished", summary, identity, metrics)
-        return cls(folder, labels, "failed" if failed else "unfinished", {}, identity, metrics)
+            return cls(folder, labels, "finished", summary, identity, metrics, origin)
+        status = "failed" if failed else "unfinished"
+        return cls(folder, labels, status, {}, identity, metrics, origin)
 
     @property
     def setting(self) -> tuple[tuple[str, str], ...]:
@@ -107,6 +110,8 @@ def _resolved_labels(run: SweepRun) -> dict[str, str]:
     labels, options = dict(run.labels), run.identity.options if run.identity else {}
     for key, text in run.labels.items():
         ((name, _),) = by_option({"seed_everything" if key == "seed" else key: None})
+        if "{seed}" in text:  # it stands for one value a seed
+            continue
         if name in options and not is_within(name, CIRCUMSTANCES | LOCATIONS):
             labels[key] = text if _agrees(text, options[name]) else as_text(options[name])
     return labels
@@ -127,7 +132,7 @@ def _options_that_differ_among_seeds(runs: list[SweepRun]) -> list[str]:
     for run in runs:
         for name, value in run.identity.options.items() if run.identity else ():
             seen[run.setting, name].add(repr(value))
-    free = CIRCUMSTANCES | LOCATIONS | {"seed_everything"}
+    free = CIRCUMSTANCES | LOCATIONS | {"seed_everything", "branch_from", "weights_from"}
     names = (name for (_, name), values in seen.items() if len(values) > 1)
     return outermost([name for name in dict.fromkeys(names) if not is_within(name, free)])
 

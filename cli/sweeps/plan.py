@@ -14,10 +14,13 @@ import yaml
 
 from ... import configs
 from ..errors import RunError
+from ..runs.branches.parent import Parent
+from ..runs.parser import early_option, path_option
 from ..yaml_files import find_file, read_mapping, refuse_repeated_options
 from .search import Point, Refinement, read_refinement
 
 MAX_RUNS = 10_000
+REPLAYS = ".replays"  # in a sweep's folder, while its branches may need them
 _KEYS = ("config", "seeds", "options", "grid", "variants", "refine")
 _SET_BY_THE_SWEEP = {
     "seed_everything": "list the seeds under `seeds`",
@@ -44,7 +47,7 @@ class Job:
 
     def options(self, out: Path) -> list[str]:
         """The options of `gaugelab fit`, in a sweep whose folder is `out`."""
-        return [*self.args, f"--run_dir={out / self.name}"]
+        return [*self.args, f"--replay_dir={out / REPLAYS}", f"--run_dir={out / self.name}"]
 
     def log(self, out: Path) -> Path:
         return out / "logs" / f"{self.name}.log"
@@ -78,7 +81,7 @@ class Plan:
     """A sweep file. `common` is overlaid by a variant, its grid, and then the `command_line`."""
 
     path: Path
-    seeds: list[int]
+    seeds: list[int]  # none means 0, or a branch's parent's
     common: Options
     variants: list[Variant]
     refinement: Refinement | None
@@ -92,20 +95,21 @@ class Plan:
     def jobs_at(self, variant: Variant, point: Point) -> list[Job]:
         layers = [self.common, variant.options, point]
         config = ChainMap(*reversed(layers)).get("config")
-        if not isinstance(config, str):
-            raise RunError(f"{self.path}: `config` must name a shipped config or a file.")
         # Every layer is passed on whole, so they overlay each other as options always do.
         args = [word for layer in layers for word in _as_options(layer)]
-        args = ["-c", _config(config, self.path.parent), *args]
+        if isinstance(config, str):
+            args = ["-c", _config(config, self.path.parent), *args]
+        elif config is not None or not early_option([*args, *self.command_line], "branch_from"):
+            raise RunError(f"{self.path}: `config` must name a shipped config or a file.")
         named = {} if variant.name is None else {"variant": variant.name}
         labels = named | {str(key): as_text(value) for key, value in point.items()}
-        return [
-            Job(
-                labels | {"seed": str(seed)},
-                [*args, f"--seed_everything={seed}", *self.command_line],
-            )
-            for seed in self.seeds
-        ]
+        jobs = []
+        for seed in self.seeds or [_seed_of_parent([*args, *self.command_line])]:
+            given = [*args, f"--seed_everything={seed}", *self.command_line]
+            if "{seed}" in "".join(origin := _origin(given)):
+                given += [word.replace("{seed}", str(seed)) for word in origin]
+            jobs.append(Job(labels | {"seed": str(seed)}, given))
+        return jobs
 
 
 def read_plan(sweep: str, options: list[str]) -> Plan:
@@ -114,8 +118,8 @@ def read_plan(sweep: str, options: list[str]) -> Plan:
     contents = read_mapping(path)
     if unknown := [key for key in contents if key not in _KEYS]:
         raise RunError(f"{sweep}: {unknown[0]!r} is not one of {', '.join(_KEYS)}.")
-    seeds, common = contents.get("seeds", [0]), contents.get("options") or {}
-    if not (_is_list(seeds) and all(type(seed) is int for seed in seeds)):
+    seeds, common = contents.get("seeds", []), contents.get("options") or {}
+    if "seeds" in contents and not (_is_list(seeds) and all(type(seed) is int for seed in seeds)):
         raise RunError(f"{sweep}: `seeds` must be a list of integers, such as [0, 1, 2].")
     if not isinstance(common, dict):
         raise RunError(f"{sweep}: `options` must give each option one value.")
@@ -127,7 +131,8 @@ def read_plan(sweep: str, options: list[str]) -> Plan:
 
     refinement = read_refinement(contents.get("refine"), [v.grid for v in variants], sweep)
     most = refinement.max_settings if refinement else 0
-    total = len(seeds) * sum(max(most, math.prod(map(len, v.grid.values()))) for v in variants)
+    settings = sum(max(most, math.prod(map(len, v.grid.values()))) for v in variants)
+    total = max(1, len(seeds)) * settings
     if total > MAX_RUNS:
         raise RunError(f"{sweep} has up to {total:,} runs, and the limit is {MAX_RUNS:,}.")
     common = {"config": contents.get("config")} | common
@@ -156,6 +161,18 @@ def _variants(contents: dict[str, Any], sweep: str) -> list[Variant]:
             raise RunError(f"{sweep}: `grid` must give each option a list of values.")
         variants.append(Variant(name, options, shared | own))
     return variants
+
+
+def _origin(args: list[str]) -> list[str]:
+    """The options that name the weights to start from."""
+    found = {key: early_option(args, key) for key in ("branch_from", "weights_from")}
+    return [f"--{key}={value}" for key, value in found.items() if value]
+
+
+def _seed_of_parent(args: list[str]) -> int:
+    if (path := path_option(args, "branch_from")) is None:
+        return 0
+    return int(Parent.read(path, None).base.identity.options["seed_everything"])
 
 
 def _as_options(layer: Options) -> list[str]:

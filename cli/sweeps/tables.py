@@ -1,9 +1,5 @@
 """What a sweep writes beside its runs: two CSV files, and TensorBoard's table."""
 
-import csv
-import io
-import math
-from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,7 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore[reportAt
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from ..files import replacing
+from ..csv_files import is_number, write_csv
 from .index import SweepRun
 
 TABLES = ("results.csv", "curves.csv")
@@ -26,7 +22,7 @@ def write_tables(out: Path, runs: list[SweepRun]) -> None:
     ]
     first = ["run", "status", *(key for run in runs for key in run.labels)]
     columns = list(dict.fromkeys([*first, *(column for row in rows for column in row)]))
-    _write_csv(out / TABLES[0], columns, ([row.get(c) for c in columns] for row in rows))
+    write_csv(out / TABLES[0], columns, ([row.get(c) for c in columns] for row in rows))
     finished = [run for run in runs if run.status == "finished"]
     points = (
         (run.folder.path.name, step, tag, value)
@@ -34,8 +30,8 @@ def write_tables(out: Path, runs: list[SweepRun]) -> None:
         for tag, curve in run.folder.read_curves().items()
         for step, value in curve.items()
     )
-    _write_csv(out / TABLES[1], ["run", "step", "tag", "value"], points)
-    textual = {key for run in runs for key, text in run.labels.items() if not _is_number(text)}
+    write_csv(out / TABLES[1], ["run", "step", "tag", "value"], points)
+    textual = {key for run in runs for key, text in run.labels.items() if not is_number(text)}
     for run in finished:
         typed = {key: text if key in textual else float(text) for key, text in run.labels.items()}
         _write_hparams(run.folder.path, typed)
@@ -46,25 +42,3 @@ def _write_hparams(folder: Path, labels: dict[str, Any]) -> None:
     if not any(folder.glob(f"events.out.tfevents.*{_HPARAMS}")):
         with closing(EventFileWriter(str(folder), filename_suffix=_HPARAMS)) as writer:
             writer.add_event(Event(summary=hparams_pb(labels, trial_id=folder.name)))
-
-
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    with replacing(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", newline="")  # pyright: ignore[reportArgumentType]
-        writer = csv.writer(text)
-        writer.writerow(map(_inert, header))
-        writer.writerows(map(_inert, row) for row in rows)
-        text.detach()
-
-
-def _inert(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a leading quote; numbers stay numbers."""
-    formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if formula and not _is_number(cell) else cell
-
-
-def _is_number(text: str) -> bool:
-    try:
-        return math.isfinite(float(text))
-    except ValueError:
-        return False

@@ -46,6 +46,8 @@ BY_FAMILY = {
     "grok-coefficient": ("llc/reading llc/error llc/localization", "learning_coefficient"),
     "synthetic": ("", ""),
     "lm": ("val/gap val/train_loss gauge/rope_rotation/drift", ""),
+    "hf-lm": ("val/gap gauge/norm_scale/drift", ""),
+    "timm-finetune": ("val/accuracy gauge/rotation/drift", ""),
     "lm-llama": ("val/gap", ""),
     "lm-race": ("val/gap", ""),
     "vit-race": ("val/accuracy", ""),
@@ -302,8 +304,8 @@ def test_an_operation_from_a_file_in_the_working_directory():
 
 
 def test_a_table_without_a_basis_says_so_once_and_goes_on():
-    _, errors = finish(start(*small("clock", "--data.operation=s5", "--run_dir=run")))
-    assert errors.count("no Fourier basis") == 1
+    _, errors = finish(start(*small("clock", "--data.operation=s5_conjugate", "--run_dir=run")))
+    assert errors.count("no Fourier basis") == errors.count("no element is an identity") == 1
     assert summary("run")["step"] == 6
 
 

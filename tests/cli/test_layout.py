@@ -25,10 +25,11 @@ def imports(module):
 
 def test_there_is_no_cycle_and_each_folder_imports_only_those_before_it():
     graph = {module: imports(module) for module in SOURCES}
-    assert "cli.sweeps.command" in graph["cli.main"]
+    assert "cli.runs.command" in graph["cli.main"]
     TopologicalSorter(graph).prepare()
     for folder, later in (
-        ("runs", "comparisons|sweeps|reports|main"),
+        ("inference", "comparisons|sweeps|reports|main"),
+        ("runs", "inference|comparisons|sweeps|reports|main"),
         ("comparisons", "sweeps|reports|main"),
         ("sweeps", "reports|main"),
     ):

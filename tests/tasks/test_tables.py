@@ -10,6 +10,7 @@ from gaugelab.datamodules.operations import OPERATIONS
 
 P = 13
 S5 = [Permutation(list(images)) for images in permutations(range(5))]
+DIHEDRAL = [Permutation([(k + s * i) % P for i in range(P)]) for s in (1, -1) for k in range(P)]
 # sympy's `p * q` applies p first.
 EXPECTED = {
     "add": (P * P, lambda x, y: (x + y) % P),
@@ -24,6 +25,7 @@ EXPECTED = {
     "x2+xy+y2+x": (P * P, lambda x, y: (x * x + x * y + y * y + x) % P),
     "x3+xy": (P * P, lambda x, y: (x * x * x + x * y) % P),
     "x3+xy2+y": (P * P, lambda x, y: (x * x * x + x * y * y + y) % P),
+    "dihedral": (26 * 26, lambda x, y: DIHEDRAL.index(DIHEDRAL[y] * DIHEDRAL[x])),
     "s5": (120 * 120, lambda x, y: (S5[y] * S5[x]).rank()),
     "s5_conjugate": (120 * 120, lambda x, y: (~S5[x] * S5[y] * S5[x]).rank()),
     "s5_xyx": (120 * 120, lambda x, y: (S5[x] * S5[y] * S5[x]).rank()),

@@ -1,0 +1,1 @@
+"""Use a trained run: continue a prompt, classify files, or export the network."""
