@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from . import decoding, fingerprints
@@ -206,8 +206,11 @@ class ImageFolders(StreamDataModule):
         if self.root is None:
             raise DataError(_NO_ROOT)
         if is_flat(self.root):
+            if self.root.name == "train" and (self.root.parent / "val").is_dir():
+                raise DataError(f"{self.root} has val/ beside it. Give {self.root.parent} as root.")
             folders = [ImageFiles(self.root, self.classes)]
             train, val = self._divide(_whole(folders[0]), self._val_fraction, "val_fraction")
+            rank_zero_info(f"Holding out {len(val.indices):,} of the images in {self.root}.")
         else:
             folders = [ImageFiles(self.root / name, self.classes) for name in ("train", "val")]
             train, val = map(_whole, folders)

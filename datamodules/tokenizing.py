@@ -35,9 +35,9 @@ class Tokenizer:
             raise DataError(
                 "A tokenizer needs transformers: install gaugelab with its `hf` extra."
             ) from None
-        self.name = name
         try:
-            loaded: Any = AutoTokenizer.from_pretrained(os.path.expanduser(name))  # noqa: PTH111
+            source = os.path.expanduser(name)  # noqa: PTH111  (a Path would rewrite a hub's name)
+            loaded: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:  # the hub's client and each tokenizer have their own classes
             cause = str(error).strip().partition("\n")[0][:200]
             raise DataError(f"Cannot load the tokenizer of {name!r}: {cause}") from error

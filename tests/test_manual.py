@@ -1,14 +1,17 @@
 """The Python examples in the README and the manual run, and do what they say."""
 
+import os
 import re
 import shlex
 import sys
 import tomllib
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
-from runs import finish, fit, small, start
+from nbclient import NotebookClient
+from runs import finish, fit, refusal, small, start
 
 from gaugelab import configs
 from gaugelab.cli import load_run
@@ -155,3 +158,38 @@ def test_the_examples_of_the_coefficient_the_orders_and_alignment():
     assert scans["0"].order == pytest.approx(3, abs=0.02)
     found = examples("docs/comparing.md")["Aligning in Python"]
     torch.testing.assert_close(found["aligned"].state_dict(), found["reference"].state_dict())
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_and_finds_what_it_says(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", 4)
+    claims = """
+assert accuracy() > 0.95 > 0.5 > branch.summary["val/accuracy"]
+assert without["key"] < 0.2 and without["other"] > 0.9 and patched > 0.9
+assert estimates["grokked"].mean < estimates["no decay"].mean
+"""
+    notebook.cells.append(nbformat.v4.new_code_cell(claims))
+    NotebookClient(notebook, timeout=900).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 5
+
+
+def test_the_commands_and_the_sweep_that_branch():
+    shrunk = [*small("clock", steps=600)[3:], "--fisher=null", "--trainer.val_check_interval=200"]
+    page = "docs/branches.md"
+    for line in "".join(blocks(page, "bash")[:2]).replace("\\\n", "").splitlines():
+        args = shlex.split(line, comments=True)[1:]
+        main(args + [*shrunk, "--trainer.log_every_n_steps=100"] * ("-c" in args))
+    assert load_run("runs/b").summary["branch_step"] == 500
+    Path("decay.yaml").write_text(blocks(page, "yaml")[0])
+    assert "runs/base/seed=0: it is not a run" in refusal(["sweep", "decay.yaml", "--out=out"])
+
+
+def test_the_examples_of_interventions_and_of_groups():
+    fit("clock", "--fisher=null", run_dir="runs/clock/001")
+    found = examples("docs/interventions.md")["TransformerLens"]
+    torch.testing.assert_close(found["logits"][:, -1], found["run"].model(found["tokens"]))
+    assert not torch.equal(found["ablated"], found["patched"])
+    group = examples("docs/groups.md")["In Python"]["group"]
+    assert [irrep.shape[1] for irrep in group.irreps] == [1, 1, 2]

@@ -15,7 +15,7 @@ SHAPES = {
 
 
 def trained_tokenizer(kind="byte-level", text=TEXT, size=300):
-    """A BPE like GPT-2's, or like Llama 2's, which has no pre-tokenizer and marks a text's start."""
+    """A BPE like GPT-2's, or like Llama 2's, which splits no words and marks a text's start."""
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 

@@ -1,7 +1,7 @@
 """Read a network's activations by name, and replace them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -121,8 +121,9 @@ class Site:
             raise MeasurementError(f"{self.name} ran {len(seen)} times in one pass, and not once.")
         return seen[0]
 
-    def replaced_by(self, values: Tensor) -> RemovableHandle:
-        """From now until the handle is removed, the chosen entries are those of `values`."""
+    @contextmanager
+    def replaced_by(self, values: Tensor) -> Iterator[None]:
+        """Within this context, the chosen entries are those of `values`."""
 
         def replace(x: Tensor) -> Tensor:
             fits = values.shape[1:] == x.shape[1:] and values.shape[:1] in ((1,), x.shape[:1])
@@ -133,7 +134,8 @@ class Site:
                 )
             return torch.where(self._mask(x), values.to(x), x)
 
-        return self._hook(replace)
+        with self._hook(replace):
+            yield
 
     def _hook(self, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
         def on_first(value: Any) -> Any:

@@ -120,7 +120,7 @@ def _branch(cli: Parser, parent: Parent, folder: RunFolder) -> tuple[Record, Cal
         say("warning", f"the replay's losses are up to {state.replay_error:.1e} from the parent's")
     origin["replay_error"] = state.replay_error
     record = Record(folder, cli.settings, parent.shared, origin)
-    callbacks = [Opening(), SharedPast(parent, record)]
+    callbacks = [Opening(), SharedPast(parent, record, parent.ended and not parent.changes(cli))]
     return record, partial(train, cli, record, state.path, callbacks, settings_may_differ=True)
 
 

@@ -92,7 +92,7 @@ class Run:
         positions: Indices | None = None,
         index: Any = None,
         mean_over: Any = None,
-    ) -> AbstractContextManager[Any]:
+    ) -> AbstractContextManager[None]:
         """Within this context, part of a module's output is zero, or its mean over other inputs.
 
         Args:
@@ -121,7 +121,7 @@ class Run:
         units: Indices | None = None,
         positions: Indices | None = None,
         index: Any = None,
-    ) -> AbstractContextManager[Any]:
+    ) -> AbstractContextManager[None]:
         """Within this context, part of a module's output is what it is on the inputs `source`.
 
         `source` has one sample, or as many as the inputs that follow. See `ablate` for the rest.

@@ -1,6 +1,7 @@
 """Branches, and runs that start from given weights."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,31 @@ def test_on_two_ranks_it_is_its_parent(step):
     out, errors = finish(start("fit", "--branch_from=parent", f"--branch_step={step}"))
     assert ("2 x cpu" in out, errors) == (True, "")
     assert_same("runs/branch/001", "parent")
+
+
+def test_it_stops_early_where_its_parent_did():
+    stopping = ["+=EarlyStopping", ".monitor=val/loss", ".patience=1", ".min_delta=9"]
+    assert parent(*(f"--trainer.callbacks{x}" for x in stopping), steps=20)["step"] == 6
+    for step in (4, 6):
+        main(branching(step, run_dir=f"at-{step}"))
+        assert_same(f"at-{step}", "parent")
+
+
+def test_the_replay_uses_the_parents_threads():
+    threads = torch.get_num_threads()
+    Path("watch.py").write_text(
+        "import torch, lightning\n"
+        "seen = []\n"
+        "class Threads(lightning.Callback):\n"
+        "    def on_train_batch_end(self, *args): seen.append(torch.get_num_threads())"
+    )
+    torch.set_num_threads(threads + 1)
+    try:
+        parent("--trainer.callbacks+=watch.Threads", steps=3)
+    finally:
+        torch.set_num_threads(threads)
+    main(branching(2))
+    assert sys.modules.pop("watch").seen[3:] == [threads + 1, threads + 1, threads]
 
 
 def test_it_replays_only_from_the_nearest_kept_state(capsys):

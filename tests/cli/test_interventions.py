@@ -67,6 +67,8 @@ def test_interventions_equal_transformer_lenss_hooks(clock):
 
 def test_interventions_nest_and_activations_see_them(clock):
     run, tokens = clock
+    plain, unentered = run.model(tokens), run.ablate("blocks.0")
+    assert torch.equal(run.model(tokens), plain), unentered
     with run.ablate("blocks.0.attention"), run.ablate("blocks.0.mlp"):
         seen = run.activations(tokens, "embedding", "position", "blocks.0")
         with pytest.raises(ModelError, match="hooks"):

@@ -231,6 +231,10 @@ def test_a_flat_folder_is_split_by_its_seed_within_each_class():
     assert members("val") == val != members("val", split_seed=1)
     halves = [members(split, test_fraction=0.5) for split in ("val", "test")]
     assert (halves[0] | halves[1], len(halves[0])) == (val, 3)
+    shutil.copytree("flat", "tree/train")
+    Path("tree/val").mkdir()
+    with pytest.raises(DataError, match="Give tree as root"):
+        ImageFolders("tree/train", "all").prepare_data()
     Path("flat/car").rename("flat/Valid")  # these are splits, misspelt
     with pytest.raises(DataError, match=r"classes=all|train/ and val/"):
         ImageFolders("flat", "all").prepare_data()

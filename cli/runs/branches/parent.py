@@ -25,11 +25,13 @@ class Parent:
         folder: Where it is kept.
         step: The steps that the branch shares with it.
         stages: All of its stages, also those after that step.
+        ended: Whether its training ended by itself at that step, perhaps early.
     """
 
     folder: RunFolder
     step: int
     stages: list[Stage]
+    ended: bool
 
     @classmethod
     def read(cls, path: Path, step: int | None) -> "Parent":
@@ -38,7 +40,8 @@ class Parent:
             raise RunError(f"Cannot branch from {path}: it is not a run with a checkpoint.")
         if step is not None and not 0 <= step <= saved.step:
             raise RunError(f"Cannot branch at step {step:,}: {path} has steps 0 to {saved.step:,}.")
-        return cls(folder, saved.step if step is None else step, saved.stages)
+        step = saved.step if step is None else step
+        return cls(folder, step, saved.stages, saved.ended and step == saved.step)
 
     @classmethod
     def named_by(cls, cli: Parser) -> "Parent | None":

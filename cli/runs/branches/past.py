@@ -11,10 +11,19 @@ from .parent import Parent
 
 
 class SharedPast(Callback):
-    """Copies them when training starts, so that the branch's folder is whole without the parent."""
+    """Copies them when training starts, so that the branch's folder is whole without the parent.
 
-    def __init__(self, parent: Parent, record: Record) -> None:
-        self._parent, self._record, self._copied = parent, record, False
+    Args:
+        parent: The run to copy from.
+        record: The branch's.
+        is_over: Whether the branch must end where it starts, as its parent did.
+    """
+
+    def __init__(self, parent: Parent, record: Record, is_over: bool) -> None:
+        self._parent, self._record, self._is_over, self._copied = parent, record, is_over, False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop = self._is_over
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._copied = True
