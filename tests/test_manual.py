@@ -165,9 +165,10 @@ def test_the_tutorial_runs_and_finds_what_it_says(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", 4)
     claims = """
-assert accuracy() > 0.95 > 0.5 > branch.summary["val/accuracy"]
+assert accuracy() > 0.99 and branch.summary["grok/step"] > run.summary["grok/step"]
+assert branch.summary["spectrum/tuned_fraction"] < run.summary["spectrum/tuned_fraction"]
 assert without["key"] < 0.2 and without["other"] > 0.9 and patched > 0.9
-assert estimates["grokked"].mean < estimates["no decay"].mean
+assert all(0 < estimate.error < estimate.mean for estimate in estimates.values())
 """
     notebook.cells.append(nbformat.v4.new_code_cell(claims))
     NotebookClient(notebook, timeout=900).execute()

@@ -34,16 +34,17 @@ def training_trainer(
     cli: Parser,
     folder: RunFolder,
     logger: Logger | None,
+    first: Sequence[Callback],
     last: Sequence[Callback] = (),
     *,
     resuming: bool = False,
 ) -> Trainer:
-    """The trainer of `fit`. The run's own `logger` comes first, and its own callbacks `last`."""
+    """The trainer of `fit`. The config's loggers and callbacks go after `logger` and `first`."""
     options = cli.config_init["trainer"].as_dict()
     given = listed(options["callbacks"])
     if options["enable_checkpointing"] and not any(isinstance(c, Checkpoint) for c in given):
         given = [*given, ModelCheckpoint()]
-    callbacks: list[Callback] = [Reseed(torch.initial_seed())]
+    callbacks: list[Callback] = [Reseed(torch.initial_seed()), *first]
     if options["enable_progress_bar"] is not False and not any(
         isinstance(callback, ProgressBar) for callback in given
     ):

@@ -30,7 +30,7 @@ def train(
         cli: Holds the model, the data and the trainer's options.
         record: Keeps the folder.
         checkpoint: The state to go on from; None starts at step 0.
-        callbacks: Besides those of the config.
+        callbacks: They come before those of the config.
         first_logged: Whatever the folder's curves hold from this step on is void.
         settings_may_differ: Whether the checkpoint may have had other settings than `cli`.
         pause_at: A step at which to save and return.
@@ -41,7 +41,8 @@ def train(
         cli,
         record.folder,
         RunLogger(record.folder.path, first_logged),
-        [*filter(None, [carry_over]), *callbacks, record, guard],
+        [*filter(None, [carry_over]), *callbacks],
+        [record, guard],
         resuming=checkpoint is not None,
     )
     trainer.strategy.checkpoint_io = RunCheckpointIO(record, carry_over and carry_over.adapt_)

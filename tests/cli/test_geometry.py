@@ -40,7 +40,8 @@ def test_two_ranks_share_the_chains_and_train_as_they_would_without():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "config", ["ordinal", "pfe", "jepa-cnn", "lm-quick", "lm-llama", "vit-quick", "synthetic-relu"]
+    "config",
+    ["ordinal", "pfe", "jepa-cnn", "lm-quick", "lm-llama", "hf-lm", "vit-quick", "synthetic-relu"],
 )
 def test_every_family_has_a_reading_and_an_order(config):
     options = ["--llc.steps=200", "--llc.chains=2", "--llc.every=100", "--llc.batch_size=4"]
