@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from lightning.pytorch import Callback, Trainer
@@ -14,35 +15,35 @@ from .record import Record, RunCheckpointIO
 from .trainers import training_trainer
 
 
-def train(
-    cli: Parser,
-    record: Record,
-    checkpoint: Path | None,
-    callbacks: Sequence[Callback],
-    *,
-    first_logged: int = 0,
-    settings_may_differ: bool = False,
-    pause_at: int | None = None,
-) -> Trainer:
-    """Train what `cli` has built, into the record's folder.
+@dataclass(frozen=True)
+class Start:
+    """Where training begins, and what records it.
 
-    Args:
-        cli: Holds the model, the data and the trainer's options.
-        record: Keeps the folder.
+    Attributes:
+        record: Keeps the run's folder.
         checkpoint: The state to go on from; None starts at step 0.
         callbacks: They come before those of the config.
         first_logged: Whatever the folder's curves hold from this step on is void.
-        settings_may_differ: Whether the checkpoint may have had other settings than `cli`.
-        pause_at: A step at which to save and return.
+        settings_may_differ: Whether the checkpoint may have had other settings.
     """
-    carry_over = CarryOver(cli) if checkpoint and settings_may_differ else None
-    guard = Guard(record, cli.config["checkpoint_minutes"], pause_at)
+
+    record: Record
+    checkpoint: Path | None
+    callbacks: Sequence[Callback]
+    first_logged: int = 0
+    settings_may_differ: bool = False
+
+
+def train(cli: Parser, start: Start, pause_at: int | None = None) -> Trainer:
+    """Train what `cli` has built: to its end, or until it has been saved at step `pause_at`."""
+    record, checkpoint = start.record, start.checkpoint
+    carry_over = CarryOver(cli) if checkpoint and start.settings_may_differ else None
     trainer = training_trainer(
         cli,
         record.folder,
-        RunLogger(record.folder.path, first_logged),
-        [*filter(None, [carry_over]), *callbacks],
-        [record, guard],
+        RunLogger(record.folder.path, start.first_logged),
+        [*filter(None, [carry_over]), *start.callbacks],
+        [record, Guard(record, cli.config["checkpoint_minutes"], pause_at)],
         resuming=checkpoint is not None,
     )
     trainer.strategy.checkpoint_io = RunCheckpointIO(record, carry_over and carry_over.adapt_)

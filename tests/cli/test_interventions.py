@@ -11,6 +11,7 @@ from runs import fit
 from tiny_models import tiny_language_model
 
 from gaugelab.callbacks import MeasurementError, figures
+from gaugelab.callbacks.measures.activations import activations
 from gaugelab.cli import load_run
 from gaugelab.lightning_modules import ModelError, SequenceClassifier
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
@@ -123,6 +124,12 @@ def test_an_image_model_is_read_on_its_runs_own_images():
     with run.patch("blocks.3", images.flip(0)):
         found = run.model(images)
     torch.testing.assert_close(found, run.model(images).flip(0))
+
+
+def test_an_activation_is_read_before_the_next_layer_overwrites_it():
+    network = torch.nn.Sequential(torch.nn.Linear(3, 9), torch.nn.ReLU(inplace=True))
+    inputs = torch.randn(2, 3)
+    assert torch.equal(activations(network, network, inputs, ["0"])["0"], network[0](inputs))
 
 
 def test_the_attention_figure_shows_each_head():

@@ -25,7 +25,7 @@ from ..parser import Parser, listed
 from ..record import Record
 from ..reopening import reopening_options
 from ..saved import Saved, Stage
-from ..training import train
+from ..training import Start, train
 from ..weights import start_from_
 from .parent import Parent, stages_before
 
@@ -97,15 +97,8 @@ def _replay_stage(
     with _own_random_state():
         cli = _build(parent, index, branch, initialise=state is None)
         record = Record(scratch, stage.settings, parent.stages[: index + 1], {}, is_replay=True)
-        trainer = train(
-            cli,
-            record,
-            state and state.path,
-            [threads],
-            first_logged=state.step + 1 if state else 0,
-            settings_may_differ=True,
-            pause_at=end,
-        )
+        path, first = (state.path, state.step + 1) if state else (None, 0)
+        trainer = train(cli, Start(record, path, [threads], first, settings_may_differ=True), end)
     threads.restore()
     if trainer.global_step != end:
         raise RunError(f"Training {parent.folder.path} again ended before step {end:,}.")
