@@ -37,8 +37,10 @@ class GaugeDrift(ScheduledCallback):
 
     def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         self._gauges = symmetries_of(module, inputs_of(batch))
-        if self._origin is None and trainer.state.fn == "fit":
-            self._origin = origin(positions(self._gauges))
+        if trainer.state.fn == "fit":
+            here = origin(positions(self._gauges))
+            if self._origin is None or _shapes(self._origin) != _shapes(here):  # as in a branch
+                self._origin = here
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -60,3 +62,7 @@ class GaugeDrift(ScheduledCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._origin = state_dict["origin"]
+
+
+def _shapes(start: Origin) -> list[list[tuple[int, ...]]]:
+    return [[tuple(tensor.shape) for tensor in tensors] for tensors in start]

@@ -66,11 +66,9 @@ class HuggingFaceLanguageModel(NextTokenModel):
     @classmethod
     def data_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A named model brings its tokenizer."""
-        if arguments.get("name") is not None:
-            causal_lm.config_of(
-                arguments["name"]
-            )  # a wrong name is the model's fault, not the data's
-        return {"tokenizer": arguments.get("name")}
+        if (name := arguments.get("name")) is not None:
+            causal_lm.config_of(name)  # so that a wrong name is not blamed on the tokenizer
+        return {"tokenizer": name}
 
     @classmethod
     def reopening_arguments(cls, arguments: Mapping[str, Any], folder: Path) -> dict[str, Any]:

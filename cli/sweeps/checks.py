@@ -31,7 +31,7 @@ def check_labels(jobs: list[Job]) -> None:
                 f"'{named[settings]}' and '{name}' would be the same run: what sets them apart is "
                 "overlaid by the grid or by the command line, or was a default already."
             )
-    for job in jobs:  # each seed may have its own parent
+    for job in {job.labels["seed"]: job for job in jobs}.values():  # each may have its own parent
         with_inherited_options(job.args)
     last = jobs[-1]  # the seed must hold too, and one seed could be the command line's own
     _check_grid_point(cli, last, cli.resolve(with_inherited_options(last.args)))

@@ -103,11 +103,11 @@ class Plan:
             raise RunError(f"{self.path}: `config` must name a shipped config or a file.")
         named = {} if variant.name is None else {"variant": variant.name}
         labels = named | {str(key): as_text(value) for key, value in point.items()}
-        jobs = []
-        for seed in self.seeds or [_seed_of_parent([*args, *self.command_line])]:
+        jobs, everything = [], [*args, *self.command_line]
+        by_seed = _origin(everything) if "{seed}" in "".join(everything) else []
+        for seed in self.seeds or [_seed_of_parent(everything)]:
             given = [*args, f"--seed_everything={seed}", *self.command_line]
-            if "{seed}" in "".join(origin := _origin(given)):
-                given += [word.replace("{seed}", str(seed)) for word in origin]
+            given += [word.replace("{seed}", str(seed)) for word in by_seed]
             jobs.append(Job(labels | {"seed": str(seed)}, given))
         return jobs
 

@@ -175,6 +175,14 @@ def test_the_optimizer_is_that_of_a_run_that_always_had_the_settings(
     assert ("starts afresh" in capsys.readouterr().out) == (steps_in_state < 10)
 
 
+def test_drift_goes_on_from_step_0_unless_the_gauges_are_others():
+    parent("--model.optimizer=torch.optim.AdamW")
+    main(branching(9, "--model.optimizer.lr=0"))
+    assert summary("branch")["gauge/rescale/drift"] > 1e-3
+    main(branching(9, "--model.optimizer.lr=0", "--model.transformer.activation=gelu", run_dir="g"))
+    assert summary("g")["gauge/logit_shift/drift"] == 0
+
+
 def test_dropping_the_average_goes_on_from_the_trained_weights():
     parent(*AVERAGE)
     parent(run_dir="plain")
