@@ -20,23 +20,21 @@ lint: $(VENV)/has-lint
 	$(BIN)/pyright
 
 # `make bench ROWS=fisher` runs some of them.
-ROWS := grokking optimizers fisher coefficient images jepa sweep discovery sizes finetuning
+ROWS := grokking optimizers fisher coefficient images jepa sweep discovery ranks sizes finetuning
 bench: $(VENV)/has-bench
 	set -e; for row in $(ROWS); do $(BIN)/python benchmarks/$$row.py; done
 
 # `make gpu-check OFFLINE=1` uses $(PYTHON) and the packages it already has, and no network.
 ifdef OFFLINE
-gpu-check: GPU_PYTHON := PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON)
+gpu-check: GPU_PYTHON := PYTHONPATH=$(CURDIR)/build/site:$$PYTHONPATH $(PYTHON)
 else
 gpu-check: GPU_PYTHON := $(BIN)/python
-gpu-check: $(VENV)/has-test $(VENV)/has-bench
+gpu-check: $(VENV)/has-test
 endif
 gpu-check:
 	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'No CUDA device.')"
 	$(if $(OFFLINE),$(PYTHON) -m pip install --quiet --upgrade --no-index --no-deps --no-build-isolation --target build/site .)
-	$(GPU_PYTHON) -m pytest tests/test_devices.py -k cuda
-	$(GPU_PYTHON) benchmarks/optimizers.py
-	$(if $(OFFLINE),,set -e; for row in grokking fisher images jepa; do $(GPU_PYTHON) benchmarks/$$row.py; done)
+	$(GPU_PYTHON) benchmarks/gpu_check.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

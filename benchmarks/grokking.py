@@ -22,6 +22,7 @@ from gaugelab.optim import DDCAdam, WarmupDecay, find_gauges
 ADAMW = ["--model.optimizer=torch.optim.AdamW", "--model.optimizer.fused=true"]
 MUON = [f"--model.optimizer{x}" for x in ("=DDCMuon", ".lr=0.04", ".adjust_lr_fn=match_rms_adamw")]
 BETAS = (0.9, 0.98)
+WARM_UP = 12  # steps that are not timed, in which things are compiled
 warnings.filterwarnings("ignore", "HookedTransformer is deprecated")
 
 
@@ -75,32 +76,35 @@ def losses(
 
 def compare_steps(
     title: str, steps: int, contenders: dict[str, Callable[[], tuple[float, float]]], alike: int
-) -> None:
+) -> dict[str, float]:
     """Each contender gives its seconds and last loss. The first `alike` must agree in that."""
     last = {}
 
     def timed(name: str) -> Seconds:
         seconds, last[name] = contenders[name]()
-        return Seconds(seconds / steps)
+        return Seconds(seconds / (steps - WARM_UP))
 
-    race(title, {name: partial(timed, name) for name in contenders}, rounds=3)
+    medians = race(title, {name: partial(timed, name) for name in contenders}, rounds=3)
     first, *others = list(last.values())[:alike]
     assert all(math.isclose(loss, first, rel_tol=1e-3) for loss in others), last
+    return medians
 
 
 def bare(steps: int, *training: object) -> tuple[float, float]:
+    stream = losses(*training)
+    next(step for step, _ in stream if step == WARM_UP)
     start = now()
-    loss = next(loss for step, loss in losses(*training) if step == steps)
+    loss = next(loss for step, loss in stream if step == steps)
     return now() - start, float(loss)
 
 
 def command(steps: int, config: str, *options: str) -> tuple[float, float]:
     length = [f"--trainer.max_steps={steps}", f"--trainer.val_check_interval={steps}"]
-    seconds, summary = fit(config, *length, *options)
+    seconds, summary = fit(config, *length, *options, warm_up=WARM_UP)
     return seconds, summary["train/loss"]
 
 
-def full_batch(steps: int = 40) -> None:
+def full_batch(steps: int = 52) -> dict[str, float]:
     def hooked() -> tuple[float, float]:
         ours, data = begin(0, None)
         model = Hooked(ours)
@@ -113,8 +117,11 @@ def full_batch(steps: int = 40) -> None:
         "gaugelab fit, DDCAdam": partial(
             command, steps, "clock-paper", "--model.optimizer=DDCAdam"
         ),
+        "gaugelab fit, AdamW, compiled": partial(
+            command, steps, "clock-paper", *ADAMW, "--model.compile=step"
+        ),
     }
-    compare_steps("A full-batch step, 3,763 pairs", steps, contenders, alike=2)
+    return compare_steps("A full-batch step, 3,763 pairs", steps, contenders, alike=2)
 
 
 def overhead(steps: int = 200) -> None:

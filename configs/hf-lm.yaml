@@ -24,5 +24,6 @@ trainer:
   log_every_n_steps: 5
   gradient_clip_val: 1.0
 prefer_bf16: true
+tf32: true
 drift:
   every: 100

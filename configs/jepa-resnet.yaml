@@ -20,3 +20,4 @@ trainer:
 fisher:
   every: 2150
 snapshots: null
+tf32: true

@@ -19,6 +19,7 @@ model:
         warmup_steps: 500
         shape: cosine
 prefer_bf16: true
+tf32: true
 trainer:
   max_steps: 20000
   val_check_interval: 500

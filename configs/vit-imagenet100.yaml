@@ -27,6 +27,7 @@ model:
         warmup_steps: 1250
         shape: cosine
 prefer_bf16: true
+tf32: true
 trainer:
   max_steps: 24750
   val_check_interval: 250

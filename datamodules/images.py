@@ -1,5 +1,6 @@
 """ImageNet-100, or any other tree of class folders."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,7 @@ from .stream import (
     StreamDataModule,
     checked_test_fraction,
     seeded,
+    send,
 )
 from .workers import load_in_workers
 
@@ -109,6 +111,7 @@ class ImageFolders(StreamDataModule):
         self.test_fraction, self._split_seed = checked_test_fraction(test_fraction), split_seed
         self._tests_on_held_out = test_fraction > 0
         self._all_classes = classes == "all"
+        self._for_gpu = False  # which then does RandAugment; `load` finds out
         self._caches: dict[Path, ImageCache] = {}
 
     def prepare_data(self) -> None:
@@ -161,9 +164,7 @@ class ImageFolders(StreamDataModule):
     ) -> Batch:
         from .augment import rand_augment
 
-        images, labels = (
-            tensor.to(device, non_blocking=device.type == "cuda") for tensor in batch[:2]
-        )
+        images, labels = (send(tensor, device) for tensor in batch[:2])
         if len(batch) > 2:
             images = rand_augment(images, self._magnitude, batch[2])
         return images, labels
@@ -171,7 +172,14 @@ class ImageFolders(StreamDataModule):
     def load(
         self, make: Callable[..., Batch], requests: Iterable[tuple[Any, ...]]
     ) -> Iterator[Batch]:
-        return load_in_workers(make, requests, self._workers, pin_memory=self._for_gpu)
+        self._for_gpu = self._trains_on_accelerator()
+        if self._workers and getattr(make, "__self__", None) is self:
+            # A worker that is not forked gets a pickle, which cannot hold the trainer.
+            alone = copy.copy(self)
+            alone.trainer = None
+            make = getattr(alone, make.__name__)
+        pin_memory = self._for_gpu and torch.cuda.is_available()
+        return load_in_workers(make, requests, self._workers, pin_memory)
 
     def predict_dataloader(self) -> Batches:
         if not self.size("test") and isinstance(self._test_folder, DataError):
@@ -279,11 +287,10 @@ class ImageFolders(StreamDataModule):
             self._caches[files.folder] = ImageCache(files, folder, self._cache_size)
         return self._caches[files.folder]
 
-    @property
-    def _for_gpu(self) -> bool:
+    def _trains_on_accelerator(self) -> bool:
         if self.trainer is None:
             return torch.cuda.is_available()
-        return self.trainer.strategy.root_device.type == "cuda"
+        return self.trainer.strategy.root_device.type != "cpu"
 
     def _read(self, split: Split, indices: Tensor) -> tuple[Iterator[Tensor], Tensor]:
         files, members = self._subset(split)

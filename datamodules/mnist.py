@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import DataError
-from .stream import Batch, Split, seeded
+from .stream import Batch, Split, seeded, send
 from .tensors import TensorDataModule
 
 UNSEEN = (*range(-8, -1), *range(2, 9))  # 9 is left out: it equals -1
@@ -80,11 +80,13 @@ class MnistArithmetic(TensorDataModule):
     def train_batch(self, indices: Tensor, share: slice, step: int) -> Batch:
         # Drawn for the whole batch, so that a sample gets the same on any number of devices.
         noise = torch.rand(len(indices), 7, generator=seeded(self.order_seed, step, 1))[share]
-        steps, unseen = (
-            torch.tensor(choices)[(noise[:, column] * len(choices)).long()].to(indices.device)
+        drawn = [
+            torch.tensor(choices)[(noise[:, column] * len(choices)).long()]
             for column, choices in enumerate([self.seen, self.unseen])
-        )
-        noise, counts = noise.to(indices.device), self._counts.to(indices.device)
+        ]
+        steps, unseen = send(torch.stack(drawn), indices.device)
+        noise = send(noise, indices.device)
+        counts = self._counts = send(self._counts, indices.device)
         images, digits = super().batch("train", indices[share])
         images = images[:, None] / 255
         if self.augment:

@@ -39,6 +39,13 @@ def seeded(*keys: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on `device`, without waiting for the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 def checked_test_fraction(test_fraction: float) -> float:
     if not 0 <= test_fraction < 1:
         raise DataError(
@@ -143,6 +150,12 @@ class StreamDataModule(LightningDataModule, ABC):
         if self.trainer and self.on_device:
             return self.trainer.strategy.root_device
         return torch.device("cpu")
+
+    @property
+    def share_weight(self) -> float:
+        """This rank's samples in a training batch, over the mean of that among the ranks."""
+        share = self._share(self._train_batch_size, "a training batch")
+        return (share.stop - share.start) * self._ranks[1] / self._train_batch_size
 
     def train_dataloader(self) -> "Batches":
         if trainer := self.trainer:
@@ -256,7 +269,7 @@ class StreamDataModule(LightningDataModule, ABC):
     def _shuffle(self, total: int, size: int, epoch: int) -> Tensor:
         if size == total:
             return torch.arange(total, device=self.device)
-        return torch.randperm(total, generator=seeded(self.order_seed, epoch)).to(self.device)
+        return send(torch.randperm(total, generator=seeded(self.order_seed, epoch)), self.device)
 
     def _eval_batches(self, split: Split) -> "Sized":
         total = self._size_or_refuse(split)

@@ -1,5 +1,6 @@
 """Batches made in worker processes."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -46,9 +47,14 @@ class _Calls(Dataset[Any]):
 
 def _leave_signals_to_the_parent(worker: int) -> None:
     """A terminal or a scheduler signals every process, but the parent needs its workers to save."""
-    if not hasattr(signal, "sigwaitinfo"):
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+    stops = {getattr(signal, name) for name in names if hasattr(signal, name)}
+    if not hasattr(signal, "sigwaitinfo"):  # macOS and Windows cannot tell who sent one
+        for number in stops - {signal.SIGTERM}:  # with which the parent ends its workers
+            signal.signal(number, signal.SIG_IGN)
         return
-    stops, parent = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}, os.getppid()
+    # Not `getppid`, which may be a fork server.
+    parent = getattr(multiprocessing.parent_process(), "pid", None)
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
 
     def obey_only_the_parent() -> None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -17,11 +17,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..optim import DDC, KINDS, DDCAdam, Gauges, Kind, WarmupDecay, find_gauges, param_groups
-from .dict_batches import accepted_keywords, counted, logits_and_labels
+from .compiling import compile_step_, compiled_score
+from .dict_batches import IGNORED, accepted_keywords, is_causal_language_model, logits_and_labels
 from .errors import ModelError
 from .hyperparameters import constructor_arguments
-from .means import Means, Scores
+from .means import Means, Scores, count_of, mean_of
 from .optimizers import build_optimizer
+from .shares import batch_weight, relative_count
 
 _SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
@@ -40,7 +42,8 @@ class GaugedModule(LightningModule, ABC):
         decay_vectors: Whether weight decay also reaches gains and biases.
         loss_dtype: The precision of the softmax. In float32 it saturates once the training set is
             memorised, which changes when grokking happens.
-        compile: Whether to train through `torch.compile`. Measurements stay eager.
+        compile: Whether to train the network through `torch.compile`. With `step`, the loss and a
+            DDC optimizer are compiled too, and one GPU replays the passes as CUDA graphs.
         embedding_lr_factor: Multiplies the rate of embeddings and heads, under any optimizer.
 
     Attributes:
@@ -49,8 +52,6 @@ class GaugedModule(LightningModule, ABC):
         better: Which way is better, by `fnmatch` pattern of its tags. A loss and an accuracy need
             no entry.
         lr: If set, as Lightning's rate finder does, it replaces the optimizer's own rate.
-        shifts_labels: Whether position t predicts a dict batch's label t + 1. By default, that is
-            so if the network is one of Hugging Face's causal language models.
     """
 
     headlines: ClassVar[Sequence[tuple[str, str]]] = (
@@ -59,7 +60,6 @@ class GaugedModule(LightningModule, ABC):
     )
     better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
     lr: float | None = None
-    shifts_labels: ClassVar[bool | None] = None
 
     network: Any  # an `nn.Module`; each subclass says which
     likelihood: Literal["categorical", "gaussian"] = "categorical"  # of what `forward` returns
@@ -71,7 +71,7 @@ class GaugedModule(LightningModule, ABC):
         gauges: Sequence[Kind] = KINDS,
         decay_vectors: bool = False,
         loss_dtype: Literal["float32", "float64"] = "float32",
-        compile: bool = False,
+        compile: bool | Literal["step"] = False,
         embedding_lr_factor: float = 1.0,
     ) -> None:
         super().__init__()
@@ -84,6 +84,8 @@ class GaugedModule(LightningModule, ABC):
         self._compile, self._embedding_lr_factor = compile, embedding_lr_factor
         self._training_means, self._evaluation_means = Means(), Means()
         self._configured_lr: float | None = None
+        self._step_to_log: int | None = None
+        self._compiled_score: Callable[[Any], Scores] | None = None
         self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
 
     @abstractmethod
@@ -96,12 +98,16 @@ class GaugedModule(LightningModule, ABC):
     def score(self, batch: Any) -> Scores:
         """Each sample's `loss`, and whatever else is to be averaged and logged."""
         if isinstance(batch, Mapping):
-            return self.classify(*counted(*logits_and_labels(self, batch, self.shifts_labels)))
+            scores = self._score_every_label(batch)
+            counted = scores.pop("counted")
+            return {name: values[counted] for name, values in scores.items()}
         inputs, targets, *_ = batch
         return self.classify(self(inputs), targets)
 
     def train_score(self, batch: Any) -> Scores:
         """`score`, where training needs less or other things than evaluation."""
+        if isinstance(batch, Mapping) and self._scores_are_ours():
+            return self._score_every_label(batch)
         return self.score(batch)
 
     def widen(self, logits: Tensor) -> Tensor:
@@ -119,6 +125,11 @@ class GaugedModule(LightningModule, ABC):
         return {}
 
     @cached_property
+    def shifts_labels(self) -> bool:
+        """Whether position t predicts a dict batch's label t + 1."""
+        return is_causal_language_model(self.network)
+
+    @cached_property
     def symmetries(self) -> Gauges:
         """Every gauge that the network has, whichever of them the optimizer uses."""
         logits = self.likelihood == "categorical"
@@ -130,8 +141,11 @@ class GaugedModule(LightningModule, ABC):
                 f"{type(strategy).__name__} shards parameters, which the optimizers and the "
                 "callbacks do not support. Use --trainer.strategy=ddp."
             )
-        if self._compile and stage == "fit":
+        if self._compile is True and stage == "fit":
             self.network.compile()
+
+    def teardown(self, stage: str) -> None:
+        self._compiled_score = None  # it cannot be copied or pickled
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups = param_groups(self.network, decay_vectors=self._decay_vectors)
@@ -148,6 +162,8 @@ class GaugedModule(LightningModule, ABC):
             else:
                 optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
             optimizer.share_work = self.trainer.world_size > 1
+            if self._compile == "step":
+                compile_step_(optimizer)
             if clip := self.trainer.gradient_clip_val:
                 if self.trainer.gradient_clip_algorithm == "value":
                     raise ModelError("Clipping by value breaks every gauge; clip by norm.")
@@ -194,7 +210,13 @@ class GaugedModule(LightningModule, ABC):
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        trainer, scores = self.trainer, self.train_score(batch)
+        trainer = self.trainer
+        weight, shared = None, trainer.world_size > 1
+        if shared and self._scores_are_ours():
+            weight = batch_weight(trainer, batch, self.shifts_labels)
+        if self._compile == "step" and self._compiled_score is None:
+            self._compiled_score = compiled_score(trainer, self.train_score)
+        scores = (self._compiled_score or self.train_score)(batch)
         # `ModelCheckpoint` would name its files after the step of the latest validation.
         trainer.callback_metrics.pop("step", None)
         step = trainer.global_step + 1
@@ -205,15 +227,18 @@ class GaugedModule(LightningModule, ABC):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
             # Lightning validates before it stops, so the last weights are always evaluated.
             trainer.should_stop |= last
-            if logged:
-                self._log_training(step)
-        losses = scores["loss"]
-        if trainer.world_size == 1:
-            return losses.mean()
-        # DDP averages over ranks, which may hold different numbers of samples.
-        return losses.sum() / trainer.strategy.reduce(
-            losses.new_full((), losses.numel()), None, "mean"
-        )
+            self._step_to_log = step if logged else None
+        if shared and weight is None:
+            weight = relative_count(count_of(scores, "loss"))
+        loss = mean_of(scores, "loss")
+        return loss if weight is None else loss * weight
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Logs afterwards, so that no collective and no wait lies between the two passes."""
+        super().backward(loss, *args, **kwargs)
+        if (step := self._step_to_log) is not None:
+            self._step_to_log = None
+            self._log_training(step)
 
     def validation_step(self, batch: Any) -> None:
         self._evaluation_means.add(self.score(batch))
@@ -243,18 +268,31 @@ class GaugedModule(LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.milestones = checkpoint["milestones"]
 
+    def _score_every_label(self, batch: Mapping[str, Any]) -> Scores:
+        """With a mask of those that count: to select them, the host would wait for the device."""
+        logits, labels = logits_and_labels(self, batch, self.shifts_labels)
+        labels = labels.flatten()
+        return self.classify(logits.flatten(0, -2), labels) | {"counted": labels != IGNORED}
+
+    def _scores_are_ours(self) -> bool:
+        """Then the batch tells how many losses there will be. A user's `score` may drop some."""
+        return all(f.__module__.startswith("gaugelab.") for f in (self.score, self.train_score))
+
     @torch.no_grad()
     def _log_training(self, step: int) -> None:
-        values = {f"train/{name}": mean for name, mean in self._training_means.take().items()}
-        values["train/lr"] = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-        values["weights/norm"] = float(torch.nn.utils.get_total_norm(self.network.parameters()))
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        norm = torch.nn.utils.get_total_norm(self.network.parameters())
+        on_device = isinstance(rate, Tensor) and rate.device == norm.device
+        beside = {"lr": rate if on_device else norm.new_full((), float(rate), dtype=torch.float64)}
+        means = self._training_means.take(self.trainer.world_size > 1, beside | {"norm": norm})
+        values = {"weights/norm": means.pop("norm")} | {f"train/{n}": x for n, x in means.items()}
         # Not through `self.log`, which writes after a checkpoint of this step may have been saved.
         self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in values.items()})
         for logger in self.loggers:
             logger.log_metrics(values, step)
 
     def _log_evaluation(self, stage: str) -> None:
-        means = self._evaluation_means.take()
+        means = self._evaluation_means.take(self.trainer.world_size > 1)
         values = {f"{stage}/{name}": mean for name, mean in means.items()}
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             values |= self.derive(means)

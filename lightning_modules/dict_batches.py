@@ -22,24 +22,25 @@ def accepted_keywords(network: nn.Module, keywords: dict[str, Any]) -> dict[str,
     return {name: value for name, value in keywords.items() if name != "labels"}
 
 
+def is_causal_language_model(module: nn.Module) -> bool:
+    return any(not config.is_encoder_decoder for config in _generator_configs(module))
+
+
 def logits_and_labels(
-    module: nn.Module, batch: Mapping[str, Any], shift: bool | None
+    module: nn.Module, batch: Mapping[str, Any], shift: bool
 ) -> tuple[Tensor, Tensor]:
     """Logits [..., classes], and each label at the position that predicts it."""
     if "labels" not in batch:
         raise ModelError(f"A dict batch needs `labels`, and this one has {', '.join(batch)}.")
-    generators: list[Any] = [m for m in module.modules() if hasattr(type(m), "can_generate")]
-    configs = [model.config for model in generators if model.can_generate()]
     keywords = dict(batch)
-    if not any(config.is_encoder_decoder for config in configs):  # whose decoder reads the labels
-        del keywords["labels"]
-        shift = bool(configs) if shift is None else shift
+    if not any(config.is_encoder_decoder for config in _generator_configs(module)):
+        del keywords["labels"]  # only such a decoder reads them
     output, labels = module(**keywords), batch["labels"]
     logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
     return logits, F.pad(labels[..., 1:], (0, 1), value=IGNORED) if shift else labels
 
 
-def counted(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits [targets, classes] and the labels that are not ignored."""
-    kept = labels != IGNORED
-    return logits[kept], labels[kept]
+def _generator_configs(module: nn.Module) -> list[Any]:
+    """Those of the Hugging Face models within `module` that generate text."""
+    models: list[Any] = [m for m in module.modules() if hasattr(type(m), "can_generate")]
+    return [model.config for model in models if model.can_generate()]

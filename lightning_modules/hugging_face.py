@@ -49,8 +49,8 @@ class HuggingFaceLanguageModel(NextTokenModel):
             raise ModelError(f"lora_rank must be positive or null, not {lora_rank}.")
         if lora_rank is None and (lora_alpha is not None or lora_targets is not None):
             raise ModelError("lora_alpha and lora_targets need a lora_rank.")
-        if lora_rank:
-            causal_lm.library("peft")
+        for needed in ("transformers", "peft") if lora_rank else ():
+            causal_lm.library(needed)  # before anything is downloaded
         self._vocab_size, self._context, self._is_named = vocab_size, context, name is not None
         self._has_adapters = lora_rank is not None
         if name is None:

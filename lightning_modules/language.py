@@ -23,7 +23,7 @@ class NextTokenModel(GaugedModule):
         *GaugedModule.headlines,
         ("gap", "{val/gap:.3f} nats between held-out and training text"),
     )
-    shifts_labels = True
+    shifts_labels = True  # pyright: ignore[reportIncompatibleVariableOverride, reportAssignmentType]
     better: ClassVar = {"val/gap": "lower"}
 
     def score(self, batch: Any) -> Scores:

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from .ddc import DDC
 from .gauges import Gauge
 from .rule import Pool, Rule, Settings, State, adam_direction, unpooled
+from .sharing import Pending
 
 
 class Adam(Rule):
@@ -25,7 +26,7 @@ class Adam(Rule):
 
     def update(
         self, grad: Tensor, state: State, settings: Settings, step: Tensor, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         if pool is not unpooled or not _can_fuse(state["exp_avg"]):
             return super().update(grad, state, settings, step, pool)
         update = torch.zeros_like(state["exp_avg"])

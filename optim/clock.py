@@ -19,14 +19,12 @@ class Clock:
         step: The same as a tensor.
     """
 
-    def __init__(
-        self, group: dict[str, Any], rule: Rule, piece: Block, count: int, fixed: Settings
-    ) -> None:
+    def __init__(self, group: dict[str, Any], rule: Rule, piece: Block, count: int) -> None:
         self.rule, self.count, self.runs = rule, count, piece.parameter.grad is not None
         self._group = group
         self._lr, self.step = (piece.parameter.new_zeros((), dtype=piece.dtype) for _ in range(2))
         # In the frame a `(1 + gain)` parameter is near zero, which decay should leave alone.
-        self._fixed = fixed | {"lr": self._lr} | ({"weight_decay": 0.0} if piece.offset else {})
+        self._fixed: Settings = {"lr": self._lr} | ({"weight_decay": 0.0} if piece.offset else {})
         self.settings: Settings = {}
         self.read_group()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import is_
 from typing import Any, ClassVar, get_args
 
@@ -14,7 +15,9 @@ from .gauges import Gauge
 from .layout import check_compatible
 from .migration import adopt, adopt_group
 from .plan import Construction, Group, Options, Plan, ScaleStep, Vertical
+from .ranks import check_ranks_agree
 from .rule import Rule, Settings
+from .sharing import sharing
 
 
 class DDC(Optimizer):
@@ -36,7 +39,7 @@ class DDC(Optimizer):
             gradient would depend on the point of the orbit.
         tolerance: Warn when a frozen gauge's gradient cancels no better than this. The default is
             above what bfloat16 round-off leaves.
-        share_work: Under DDP, have the ranks divide the matrix rules' work among them.
+        share_work: Under DDP, have the ranks divide the matrix rules and the refreshes.
             Every rank of the default process group must then step the same model.
     """
 
@@ -113,7 +116,7 @@ class DDC(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         plan, device_type, max_grad_norm = self._prepare_eagerly(self)
-        with torch.autocast(device_type, enabled=False):
+        with torch.autocast(device_type, enabled=False), self._sharing():
             plan.step(max_grad_norm)
         return loss
 
@@ -164,14 +167,14 @@ class DDC(Optimizer):
         entries = self._listed_entries()
         untouched = len(entries) == len(self._entries) and all(map(is_, entries, self._entries))
         device_type = next(iter(groups)).device.type
-        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+        with torch.no_grad(), torch.autocast(device_type, enabled=False), self._sharing():
             if self._plan is None or assumed != self._assumed or not untouched:
                 del entries  # the old tensors are freed as their stacks are rebuilt
                 self._forget_plan()
                 _refuse_unsupported(groups)
-                self._plan = Plan(
-                    groups, self._gauges, self.rule_for, self.state, self.options, self.share_work
-                )
+                if self.share_work:
+                    check_ranks_agree(self._gauges, list(groups))
+                self._plan = Plan(groups, self._gauges, self.rule_for, self.state, self.options)
             for parameter in groups:
                 if parameter.grad is not None:
                     self.state[parameter]["step"] += 1
@@ -179,6 +182,9 @@ class DDC(Optimizer):
             tolerance = math.inf if self._warned else self.tolerance
             self._warned |= self._plan.refresh(self.max_grad_norm, tolerance)
         return self._plan, device_type, self.max_grad_norm
+
+    def _sharing(self) -> AbstractContextManager[None]:
+        return sharing() if self.share_work else nullcontext()
 
     def _listed_entries(self) -> list[object]:
         return [value for entries in self.state.values() for value in entries.values()]

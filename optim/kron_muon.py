@@ -17,11 +17,11 @@ from .matrix import (
     as_matrices,
     has_experts,
     identities,
-    shared,
     sides,
 )
 from .muon import Precision, check_newton_schulz, choose_dtype_, newton_schulz
 from .rule import Pool, Rule, Settings, State, adam_direction
+from .sharing import Pending, shared, then
 
 SIDES = ("left", "right")
 
@@ -46,7 +46,9 @@ class KronMuon(MatrixRule):
             state[f"{side}_roots"] = torch.stack([identity, identity], -3)
         return state
 
-    def refresh_(self, grad: Callable[[], Tensor], state: State, settings: Settings) -> None:
+    def refresh_(
+        self, grad: Callable[[], Tensor], state: State, settings: Settings
+    ) -> list[Tensor | Pending]:
         beta, powers = settings["factor_beta"], (settings["power"], 0.5)
 
         def renewed(roots: Tensor, factor: Tensor) -> Tensor:
@@ -55,14 +57,17 @@ class KronMuon(MatrixRule):
 
         matrices = as_matrices(grad(), settings)
         grams = {side: _gram(side, matrices, state) for side in sides(matrices, settings)}
+        pending = []
         for side, gram in grams.items():
             # With the coming gradient, so that the first step is whitened too.
             factor = _factor(state, side).lerp(gram, 1 - beta)
-            _roots(state, side).copy_(shared(settings, renewed, _roots(state, side), factor))
+            roots = _roots(state, side)
+            pending.append(then(shared(renewed, roots, factor), roots.copy_))
+        return pending
 
     def whiten(
         self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         dtype = settings["ns_dtype"]
 
         def direction(momentum: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -73,7 +78,7 @@ class KronMuon(MatrixRule):
             return _with_norm(step.to(polar.dtype), _norm(polar))
 
         _update_factors_(grad, state, settings, pool)
-        return shared(settings, direction, momentum, *(_roots(state, s)[:, 0] for s in SIDES))
+        return shared(direction, momentum, *(_roots(state, s)[:, 0] for s in SIDES))
 
 
 class OrthogonalAdam(Rule):
@@ -90,13 +95,16 @@ class OrthogonalAdam(Rule):
 
     def direction(
         self, grad: Tensor, state: State, settings: Settings, step: Tensor, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
+        def direction(adam: Tensor) -> Tensor:
+            polar = newton_schulz(adam, settings["ns_steps"], settings["ns_dtype"])
+            like_muon = _norm(polar) * (ADAMW_RMS * max(adam.shape[1:]) ** 0.5)
+            return _with_norm(polar, like_muon.minimum(_norm(adam)))
+
         adam = adam_direction(grad, state["exp_avg"], state["exp_avg_sq"], settings, step, pool)
         rows = next((size for size in grad.shape[1:] if size > 1), 1)  # as in [1, tokens, width]
-        adam = adam.reshape(len(grad), rows, -1)
-        polar = newton_schulz(adam, settings["ns_steps"], settings["ns_dtype"])
-        like_muon = _norm(polar) * (ADAMW_RMS * max(adam.shape[1:]) ** 0.5)
-        return _with_norm(polar, like_muon.minimum(_norm(adam))).reshape(grad.shape)
+        found = shared(direction, adam.reshape(len(grad), rows, -1))
+        return then(found, lambda matrices: matrices.reshape(grad.shape))
 
 
 def _update_factors_(grad: Tensor, state: State, settings: Settings, pool: Pool) -> None:

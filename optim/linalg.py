@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .sharing import arrived, shared
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -19,6 +22,19 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor] | None:
         if values.isfinite().all() and vectors.isfinite().all():
             return values.to(matrices.dtype), vectors.to(matrices.dtype)
     return None
+
+
+def shared_eigh(matrices: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`eigh`, with the matrices divided among the ranks if work is being shared."""
+
+    def solve(packed: Tensor) -> Tensor:
+        found = eigh(packed[:, 1:])
+        return packed * torch.nan if found is None else torch.cat([found[0][:, None], found[1]], 1)
+
+    # One more row for the eigenvalues, so that they travel with the vectors.
+    packed = arrived(shared(solve, F.pad(matrices.flatten(0, -3), (0, 0, 1, 0))))
+    packed = packed.unflatten(0, matrices.shape[:-2])
+    return None if packed.isnan().any() else (packed[..., 0, :], packed[..., 1:, :])
 
 
 def inverse_powers(

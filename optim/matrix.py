@@ -2,11 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .adam import Adam
@@ -14,6 +12,7 @@ from .ddc import DDC, check_choice, check_range
 from .errors import GaugeError
 from .groups import ROLES
 from .rule import Pool, Rule, Settings, State
+from .sharing import Pending, then
 
 LrAdjustment = Literal["original", "match_rms_adamw"]
 
@@ -29,12 +28,12 @@ class MatrixRule(Rule):
     @abstractmethod
     def whiten(
         self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         """A copy of `momentum`, [matrices, rows, columns], with its singular values near 1."""
 
     def direction(
         self, grad: Tensor, state: State, settings: Settings, step: Tensor, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         # torch's cyclic schedules mark a group, and set its first beta if it has one.
         beta = settings["betas"][0] if "max_momentum" in settings else settings["momentum"]
         momentum = state["momentum"].lerp_(grad, 1 - beta)
@@ -51,7 +50,7 @@ class MatrixRule(Rule):
             return pool(squares.reshape(grad.shape)).reshape(squares.shape)
 
         whitened = self.whiten(momentum, matrices, state, settings, pool_matrices)
-        return whitened.mul_(factor).reshape(grad.shape)
+        return then(whitened, lambda found: found.mul_(factor).reshape(grad.shape))
 
 
 class AdamBeside(Adam):
@@ -107,15 +106,3 @@ def identities(like: Tensor, settings: Settings) -> dict[str, Tensor]:
         name: torch.diag_embed(like.new_ones(*leading, side.shape[1]))
         for name, side in sides(as_matrices(like, settings), settings).items()
     }
-
-
-def shared(settings: Settings, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
-    """`function` of some [n, ...] tensors, shaped like the first; each rank does its part."""
-    if not settings["share_work"]:
-        return function(*stacks)
-    mine = slice(dist.get_rank(), None, dist.get_world_size())
-    result = torch.zeros_like(stacks[0], memory_format=torch.contiguous_format)
-    if len(result[mine]):
-        result[mine] = function(*(stack[mine] for stack in stacks))
-    dist.all_reduce(result)  # adding zeros is exact, so every rank ends with the same bits
-    return result

@@ -10,8 +10,9 @@ from torch.optim.optimizer import ParamsT
 
 from .ddc import check_choice, check_range
 from .gauges import Gauge
-from .matrix import LrAdjustment, MatrixDDC, MatrixRule, shared
+from .matrix import LrAdjustment, MatrixDDC, MatrixRule
 from .rule import Pool, Settings, State
+from .sharing import Pending, shared
 
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients, as in torch.optim.Muon
 GRAM_STEPS = 3  # more in a row would let round-off in G grow out of bounds under TF32
@@ -74,9 +75,9 @@ class Muon(MatrixRule):
 
     def whiten(
         self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         steps, dtype = settings["ns_steps"], settings["ns_dtype"]
-        return shared(settings, lambda part: newton_schulz(part, steps, dtype), momentum)
+        return shared(lambda part: newton_schulz(part, steps, dtype), momentum)
 
 
 class DDCMuon(MatrixDDC):

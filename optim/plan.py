@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -16,6 +17,7 @@ from .gauges import Action, Block, Gauge
 from .layout import stacks
 from .migration import is_format_1, upgrade_
 from .rule import Rule
+from .sharing import arrived
 from .state import OptimizerState, StackState, recut_
 from .step import Stepper
 
@@ -51,7 +53,6 @@ class Plan:
         rule_for: Callable[[Group], Rule],
         state: OptimizerState,
         options: Options,
-        share_work: bool,
     ) -> None:
         self._options, self._clocks = options, dict[Hashable, Clock]()
         self._suspects: set[Action] = set()
@@ -66,8 +67,7 @@ class Plan:
                     groups[piece.parameter],
                     state.get(piece.parameter, {}).get("step", 0),
                 )
-                fixed = {"share_work": share_work}
-                self._clocks[key] = Clock(group, rule_for(group), piece, count, fixed)
+                self._clocks[key] = Clock(group, rule_for(group), piece, count)
             return self._clocks[key]
 
         free = [g for g in gauges if all(block.parameter.requires_grad for block in g.blocks)]
@@ -127,8 +127,9 @@ class Plan:
             self._drop_blurred_gradients()
         if due or any(clock.is_early for clock in self._clocks.values()):
             clip = self._clip(max_grad_norm)
-            for stepper in self._steppers:
-                stepper.refresh_rules_(clip, only_early=stepper not in due)
+            pending = [s.refresh_rules_(clip, only_early=s not in due) for s in self._steppers]
+            for result in chain.from_iterable(pending):
+                arrived(result)
         return warned
 
     def step(self, max_grad_norm: float | None) -> None:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from .sharing import Pending, arrived, then
+
 State = dict[str, Tensor]
 Settings = dict[str, Any]  # a parameter group, whose `lr` is a tensor
 Pool = Callable[[Tensor], Tensor]
@@ -36,8 +38,10 @@ class Rule(ABC):
     @abstractmethod
     def direction(
         self, grad: Tensor, state: State, settings: Settings, step: Tensor, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         """The direction of descent, as a new tensor, with no decision on any tensor's values.
+
+        A rule that divides its work among the ranks returns what `sharing.shared` gave it.
 
         Args:
             grad: To be left as it is.
@@ -60,14 +64,20 @@ class Rule(ABC):
         """Its state besides the `moments`, for gradients shaped `like`."""
         return {}
 
-    def refresh_(self, grad: Callable[[], Tensor], state: State, settings: Settings) -> None:  # noqa: B027
-        """Do the work that is due only at a refresh. `grad()` is the coming step's gradient."""
+    def refresh_(  # noqa: B027
+        self, grad: Callable[[], Tensor], state: State, settings: Settings
+    ) -> Sequence[Tensor | Pending] | None:
+        """Do the work that is due only at a refresh. `grad()` is the coming step's gradient.
+
+        It may return shared work that is to have arrived before that step.
+        """
 
     def update(
         self, grad: Tensor, state: State, settings: Settings, step: Tensor, pool: Pool
-    ) -> Tensor:
+    ) -> Tensor | Pending:
         """What to add to the weights."""
-        return self.direction(grad, state, settings, step, pool).mul_(-self.rate(settings))
+        direction = self.direction(grad, state, settings, step, pool)
+        return then(direction, lambda found: found.mul_(-self.rate(settings)))
 
     def step_(
         self,
@@ -78,9 +88,12 @@ class Rule(ABC):
         step: Tensor,
     ) -> None:
         """Decay and update weights whose updates no gauge needs to see."""
+        pending = []
         for weight, grad, state in zip(weights, grads, states, strict=True):
             self.decay_(weight, settings)
-            weight.add_(self.update(grad, state, settings, step, unpooled))
+            pending.append(then(self.update(grad, state, settings, step, unpooled), weight.add_))
+        for result in pending:
+            arrived(result)
 
 
 def adam_direction(

@@ -10,8 +10,9 @@ from torch.optim.optimizer import ParamsT
 from .ddc import check_positive, check_range
 from .gauges import Gauge
 from .linalg import inverse_powers
-from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, identities, shared, sides
+from .matrix import LrAdjustment, MatrixDDC, MatrixRule, as_matrices, identities, sides
 from .rule import Pool, Settings, State
+from .sharing import Pending, shared, then
 
 
 class Shampoo(MatrixRule):
@@ -23,7 +24,9 @@ class Shampoo(MatrixRule):
             state |= {f"{name}_root": root, f"{name}_factor": torch.zeros_like(root)}
         return state
 
-    def refresh_(self, grad: Callable[[], Tensor], state: State, settings: Settings) -> None:
+    def refresh_(
+        self, grad: Callable[[], Tensor], state: State, settings: Settings
+    ) -> list[Tensor | Pending]:
         found, beta = sides(as_matrices(grad(), settings), settings), settings["shampoo_beta"]
 
         def renewed(root: Tensor, factor: Tensor, side: Tensor) -> Tensor:
@@ -31,20 +34,31 @@ class Shampoo(MatrixRule):
             fresh = inverse_powers(factor, [1 / (2 * len(found))], settings["damping"])
             return root if fresh is None else fresh[0]
 
+        pending = []
         for name, side in found.items():
-            root, factor = (state[f"{name}_{part}"].flatten(0, -3) for part in ("root", "factor"))
-            root.copy_(shared(settings, renewed, root, factor, side))
+            root, factor = _root_and_factor(state, name)
+            pending.append(then(shared(renewed, root, factor, side), root.copy_))
+        return pending
 
     def whiten(
         self, momentum: Tensor, grad: Tensor, state: State, settings: Settings, pool: Pool
-    ) -> Tensor:
-        beta = settings["shampoo_beta"]
+    ) -> Tensor | Pending:
+        beta, roots = settings["shampoo_beta"], {}
         for name, side in sides(grad, settings).items():
-            root, factor = (state[f"{name}_{part}"].flatten(0, -3) for part in ("root", "factor"))
+            roots[name], factor = _root_and_factor(state, name)
             factor.baddbmm_(side, side.mT, beta=beta, alpha=1 - beta)
-            momentum = root @ momentum if name == "left" else momentum @ root
-        norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-        return momentum * (min(grad.shape[1:]) ** 0.5 / norm)
+
+        def direction(momentum: Tensor, *own_roots: Tensor) -> Tensor:
+            for name, root in zip(roots, own_roots, strict=True):
+                momentum = root @ momentum if name == "left" else momentum @ root
+            norm = momentum.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+            return momentum * (min(grad.shape[1:]) ** 0.5 / norm)
+
+        return shared(direction, momentum, *roots.values())
+
+
+def _root_and_factor(state: State, side: str) -> tuple[Tensor, Tensor]:
+    return state[f"{side}_root"].flatten(0, -3), state[f"{side}_factor"].flatten(0, -3)
 
 
 class DDCShampoo(MatrixDDC):

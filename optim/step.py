@@ -13,6 +13,7 @@ from .gauges import Action
 from .gauges.member import Member
 from .gauges.scaling import Scaling
 from .rule import Pool, State, unpooled
+from .sharing import Pending, arrived
 from .stack import Stack
 from .state import StackState
 
@@ -79,14 +80,19 @@ class Stepper:
         members = (m for a in self.stack.actions if a.blurs_gradients(weights) for m in a.members)
         return [piece.parameter for m in members for piece in self.stack.slots[m.slot]]
 
-    def refresh_rules_(self, clip: Tensor | None, *, only_early: bool) -> None:
+    def refresh_rules_(self, clip: Tensor | None, *, only_early: bool) -> list[Tensor | Pending]:
+        """Returns what the rules are still waiting for."""
+
         def grad(slot: int) -> Tensor:
             found = self.stack.grad(slot, self._frame().factors(-1, [slot]))
             return self._as_rule_sees(slot, found if clip is None else found * clip)
 
+        pending: list[Tensor | Pending] = []
         for slot, clock in enumerate(self.clocks):
             if clock.is_early if only_early else clock.runs:
-                clock.rule.refresh_(partial(grad, slot), self.state.rules[slot], clock.settings)
+                arguments = partial(grad, slot), self.state.rules[slot], clock.settings
+                pending += clock.rule.refresh_(*arguments) or ()
+        return pending
 
     def grads_in_frame(self) -> list[Tensor]:
         return self.stack.grads(self._frame().factors(-1))
@@ -128,14 +134,14 @@ class Stepper:
                 if action.kind in self.clocks[m.slot].rule.commutes_with:
                     step.pools[m.slot].append(partial(action.invariant_squares, m))
 
+        updates: dict[int, Tensor | Pending] = {}  # other ranks' parts arrive during the next work
         for slot in self._watched:
             clock, grad = self.clocks[slot], step.grads[slot]
             if clock.runs:
                 arguments = self.state.rules[slot], clock.settings, clock.step
-                update = clock.rule.update(
+                updates[slot] = clock.rule.update(
                     shaped(slot, grad), *arguments, _joined(step.pools[slot])
                 )
-                step.updates[slot] = self._as_gauges_see(slot, update)
             else:
                 step.updates[slot] = grad.new_zeros(grad.shape)
         for clock, slots in self._direct.items():
@@ -146,6 +152,8 @@ class Stepper:
                 clock.settings,
                 clock.step,
             )
+        for slot, update in updates.items():
+            step.updates[slot] = self._as_gauges_see(slot, arrived(update))
 
         for action in reversed(actions):
             action.leave_(step, states[action])

@@ -60,3 +60,9 @@ def test_the_geometry_on_the_device(device):
 def test_each_family_in_bfloat16_follows_float32_on_the_host(device, config):
     options = [f"--trainer.accelerator={device}", "--trainer.precision=bf16-mixed"]
     assert_same_training(config, options)
+
+
+@pytest.mark.parametrize("optimizer", ["DDCAdam", "DDCMuon", "torch.optim.AdamW"])
+def test_a_compiled_step_follows_an_eager_one_on_the_host(device, optimizer):
+    options = [f"--trainer.accelerator={device}", "--model.compile=step"]
+    assert_same_training("clock", options, [f"--model.optimizer={optimizer}"])

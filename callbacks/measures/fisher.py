@@ -13,8 +13,9 @@ from ...optim import Gauge, canonical_weights
 from ...optim.isolation import isolated, unwrap
 from ..errors import MeasurementError
 from .lanczos import lanczos, quadrature
+from .memory import check_memory
 from .operators import Fisher, OutputFisher
-from .probe import Likelihood, ProbeBatch, check_memory, leaf_of
+from .probe import Likelihood, ProbeBatch, leaf_of
 
 MAX_TOP_K = 500
 WORKING_COPIES = 10  # of the weights, beside the Lanczos basis: the training state and the products
@@ -140,7 +141,7 @@ def _fisher(
         side = OutputFisher if OUTPUT_COST * batch.outputs < size else Fisher
         vector = entry * (batch.outputs if side is OutputFisher else size)
         what = f"The {vectors} Lanczos vectors of this measurement"
-        room = (check_memory(model, working + vectors * vector, what) - working) // vector
+        room = (check_memory(model, working + vectors * vector, what).total - working) // vector
         canonical = canonical_weights(gauges)
         weights: dict[Tensor, Tensor] = {p: leaf_of(canonical.get(p, p)) for p in trainable}
         yield side(model, weights, batch, likelihood), room

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...optim.isolation import Precision
 from ..errors import MeasurementError
 from .likelihoods import AnyLikelihood, divergence, shaped_for
-from .probe import CHUNK_SHARE, check_memory, output_of, try_one
+from .memory import check_memory
+from .probe import CHUNK_SHARE, output_of, try_one
 from .targets import IGNORED, labels_of, targets_by_position
 
 BATCH_TARGETS = 512  # a batch has about so many targets by default,
@@ -113,7 +114,7 @@ class Posterior:
     def check_memory(self, chains: int) -> None:
         needed = self._batch_bytes + chains * COPIES * self.centre.nbytes
         memory = check_memory(self._model, needed, f"{chains} chains with their batch")
-        if chains * self._batch_bytes > CHUNK_SHARE * memory:
+        if chains * self._batch_bytes > memory.share(CHUNK_SHARE):
             self._together = False
 
     def next_batch(self) -> None:

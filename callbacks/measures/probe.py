@@ -1,6 +1,5 @@
 """A probe batch, shared among ranks and cut into chunks, and the likelihood of a model's output."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...optim.isolation import call
 from ..errors import MeasurementError
+from .memory import check_memory
 from .targets import IGNORED, counted_in_forward, labels_of
 
 Likelihood = Literal["categorical", "gaussian"]
@@ -63,7 +63,7 @@ class ProbeBatch:
         memory = check_memory(
             model, footprint * min(total, chunk_size or 1), "One chunk of the probe"
         )
-        size = chunk_size or max(1, int(CHUNK_SHARE * memory / footprint))
+        size = chunk_size or max(1, int(memory.share(CHUNK_SHARE) / footprint))
         if mask is None and (labels := labels_of(inputs)) is not None:
             if labels.shape == (total, *self.shape[:-1]):
                 parts = [(rows(a, a + size), labels[a : a + size]) for a in range(0, total, size)]
@@ -94,19 +94,6 @@ def first_samples(inputs: Any) -> Any:
     """Enough of a batch to find a model's symmetries from."""
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
     return tree_map_only(Tensor, lambda x: x[:EXAMPLES] if x.ndim else x, inputs)
-
-
-def check_memory(model: nn.Module, needed: int, what: str) -> int:
-    """The bytes that the model's device has, which must be no fewer than `needed`."""
-    if (device := next(model.parameters()).device).type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        raise MeasurementError(
-            f"{what} would take {needed / 1e9:,.0f} GB of the {memory / 1e9:.0f} GB here."
-        )
-    return memory
 
 
 def try_one(model: nn.Module, inputs: Any) -> tuple[torch.Size, int]:

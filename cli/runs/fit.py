@@ -14,6 +14,7 @@ from ..lightning_internals import is_first_process
 from .branches.start import start_branch
 from .folder import RunFolder
 from .guard import Interrupted
+from .hardware import launch
 from .headlines import findings
 from .progress import Opening
 from .record import Record
@@ -88,7 +89,7 @@ def _start_or_resume(request: Request, folder: RunFolder) -> Start:
 
 
 def _new_folder(parent: Path) -> RunFolder:
-    if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1) > 1:
+    if launch() or int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise RunError(
             "Under torchrun or Slurm, give --run_dir so that all ranks share one folder."
         )

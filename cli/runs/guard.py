@@ -14,13 +14,12 @@ from torch import Tensor
 
 from ..errors import RunError
 from ..lightning_internals import validates_after_this_batch
+from ..signals import stop_signals
+from .late import LateRead
 from .record import Record
 
-# Ctrl-C, a scheduler's stop, and Slurm's warning before one.
-SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
-UNCHECKED_LOSSES = 20
+UNCHECKED_LOSSES = 20  # on one device; several ranks exchange their news at every step
+_NEVER = 2**62  # as a step
 
 
 class Interrupted(SystemExit):
@@ -35,6 +34,8 @@ class Guard(Checkpoint):
     """Saves by the clock, saves and exits at a signal, and stops at a loss that is not finite.
 
     Lightning calls a `Checkpoint` last, so a save holds what every other callback did at its step.
+    An ordinary step does not wait for the device: what the ranks agree on is read one step late.
+    Before a save, everything is read.
     """
 
     def __init__(
@@ -47,11 +48,12 @@ class Guard(Checkpoint):
         self._received = self._agreed = 0  # a signal's number
         self._save_due = False
         self._losses: list[tuple[int, Tensor]] = []  # unchecked ones, with their steps
+        self._news: LateRead | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._saved_at = trainer.global_step, time.monotonic()
         self._received = signal.SIGTERM if trainer.received_sigterm else 0  # during start-up
-        for number in SIGNALS:  # Lightning puts the earlier handlers back when the fit ends
+        for number in stop_signals():  # Lightning puts the earlier handlers back when the fit ends
             signal.signal(number, self._receive)
 
     def on_train_batch_end(
@@ -62,13 +64,20 @@ class Guard(Checkpoint):
         if trainer.global_step == self._step:  # gradients are still accumulating
             return
         self._step = trainer.global_step
-        wishes = [self._received, int(time.monotonic() - self._saved_at >= self._interval)]
-        self._agreed, late = _largest(trainer, wishes)
+        shared, late = trainer.world_size > 1, False
+        if shared or len(self._losses) >= UNCHECKED_LOSSES:
+            earlier, self._news = self._news, self._exchange(trainer)
+            late = self._read(earlier)
+        if not shared or not self._interval:  # then no rank has to hear of it from another
+            late = self._is_late()
+        if not shared:
+            self._agreed = self._received
         wanted = bool(self._agreed or late) or self._step == self._pause_at
         self._save_due = wanted and self._step != trainer.max_steps
-        # Reading a loss waits for the device, so they are read only now and then.
-        if self._save_due or trainer.should_stop or len(self._losses) >= UNCHECKED_LOSSES:
-            self._check_losses(trainer)
+        if self._save_due or trainer.should_stop:
+            earlier, self._news = self._news, None
+            self._read(earlier)
+            self._read(self._exchange(trainer))
         if not validates_after_this_batch(trainer):
             self._save_if_due(trainer)
 
@@ -81,16 +90,30 @@ class Guard(Checkpoint):
             raise KeyboardInterrupt
         self._received = number
 
-    def _check_losses(self, trainer: Trainer) -> None:
-        losses, self._losses = self._losses, []
-        finite = torch.stack([loss for _, loss in losses]).isfinite().tolist() if losses else []
-        ages = [
-            self._step + 1 - step for (step, _), ok in zip(losses, finite, strict=True) if not ok
-        ]
-        if age := _largest(trainer, [max(ages, default=0)])[0]:
-            raise RunError(
-                f"The loss is not finite at step {self._step + 1 - age}. {self._record.kept}"
-            )
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._interval
+
+    def _exchange(self, trainer: Trainer) -> LateRead:
+        """Over all ranks: any signal, whether a save is due, and the first loss that was bad."""
+        (losses, self._losses), device = (self._losses, []), trainer.strategy.root_device
+        news = torch.zeros(3, dtype=torch.long, device=device)
+        news[0].fill_(self._received)
+        news[1].fill_(self._is_late())
+        if losses:  # counted back from the end, so that one maximum serves all three
+            finite = torch.stack([loss for _, loss in losses]).isfinite()
+            steps = torch.stack([news.new_full((), _NEVER - step) for step, _ in losses])
+            news[2] = steps.masked_fill(finite, 0).max()
+        if trainer.world_size > 1:
+            dist.all_reduce(news, dist.ReduceOp.MAX)
+        return LateRead(news)
+
+    def _read(self, news: LateRead | None) -> bool:
+        """Take in an exchange, and say whether a save was due."""
+        received, late, bad = news.values() if news else (0, 0, 0)
+        if bad:
+            raise RunError(f"The loss is not finite at step {_NEVER - bad}. {self._record.kept}")
+        self._agreed = self._agreed or received
+        return bool(late)
 
     def _save_if_due(self, trainer: Trainer) -> None:
         if not self._save_due:
@@ -102,12 +125,3 @@ class Guard(Checkpoint):
             raise Interrupted(128 + self._agreed if trainer.is_global_zero else 0)
         if self._step == self._pause_at:
             raise Paused
-
-
-def _largest(trainer: Trainer, values: list[int]) -> list[int]:
-    """Each value's maximum over the ranks."""
-    if trainer.world_size == 1:
-        return values
-    shared = torch.tensor(values, device=trainer.strategy.root_device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return shared.tolist()

@@ -18,6 +18,7 @@ CIRCUMSTANCES = frozenset(
         "checkpoint_minutes",
         "data.cache_dir",
         "data.num_workers",
+        "tf32",
         "trainer.accelerator",
         "trainer.default_root_dir",
         "trainer.devices",

@@ -106,6 +106,11 @@ class Parser(LightningCLI):
             default=False,
             help="If trainer.precision is not set: bf16-mixed on a GPU that has it, else float32.",
         )
+        parser.add_argument(
+            "--tf32",
+            type=bool | None,
+            help="Whether a GPU may use TF32 in training. Null leaves that to torch.",
+        )
         for option, kind in NAMED_CALLBACKS.items():
             summary = (kind.__doc__ or "").partition("\n")[0]
             parser.add_argument(f"--{option}", type=kind | None, help=summary.replace("%", "%%"))

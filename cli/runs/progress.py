@@ -47,7 +47,7 @@ class StepBar(ProgressBar):
         self._enabled = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        console = Console()
+        console, self._fetched = Console(), {}
         self._total = trainer.max_steps if trainer.max_steps > 0 else None
         self._step = trainer.global_step
         if self._enabled and console.is_terminal:
@@ -79,8 +79,16 @@ class StepBar(ProgressBar):
 
     on_exception = on_train_end
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning keeps these on the device, from where no ordinary step may fetch them."""
+        self._fetched = {tag: float(trainer.callback_metrics[tag]) for tag in self._logged()}
+
+    def _logged(self) -> list[str]:
+        return [tag for tag in _BAR_METRICS if tag in self.trainer.callback_metrics]
+
     def _status(self) -> str:
         metrics = self.trainer.callback_metrics
-        return "  ".join(
-            form.format(metrics[tag]) for tag, form in _BAR_METRICS.items() if tag in metrics
-        )
+        values = self._fetched | {
+            tag: metrics[tag] for tag in self._logged() if metrics[tag].is_cpu
+        }
+        return "  ".join(form.format(values[t]) for t, form in _BAR_METRICS.items() if t in values)

@@ -7,6 +7,7 @@ from ..errors import RunError
 from ..files import read_tensors
 from .branches.parent import Parent, with_inherited_options
 from .folder import RunFolder
+from .hardware import launch
 from .identity import Identity
 from .parser import Parser, config_names, early_option, path_option
 from .reopening import reopening_options
@@ -52,6 +53,7 @@ class Request:
 
         # `config.yaml` may have been edited, so it is a request like any other, and not the truth.
         settings = saved.identity.settings if saved and (ckpt_path or not written) else written
+        options = [*(job.options if (job := launch()) else ()), *options]
         if settings and (command in EVALUATIONS or branch_from or not configs):
             stage = saved.stages[-1] if saved else None
             earlier = reopening_options(settings, stage, run_dir or self.checkpoint)

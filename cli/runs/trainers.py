@@ -22,6 +22,7 @@ from ..errors import RunError
 from ..lightning_internals import forks_or_spawns
 from .adapters import EpochsAsSteps, FaithfulAverage, FoundRate, save_after_validation_
 from .folder import RunFolder
+from .hardware import TF32, check_world_size, usable_accelerator
 from .parser import NAMED_CALLBACKS, Parser, listed
 from .progress import StepBar
 from .reseed import Reseed
@@ -44,7 +45,7 @@ def training_trainer(
     given = listed(options["callbacks"])
     if options["enable_checkpointing"] and not any(isinstance(c, Checkpoint) for c in given):
         given = [*given, ModelCheckpoint()]
-    callbacks: list[Callback] = [Reseed(torch.initial_seed()), *first]
+    callbacks: list[Callback] = [Reseed(torch.initial_seed()), *_tf32(cli), *first]
     if options["enable_progress_bar"] is not False and not any(
         isinstance(callback, ProgressBar) for callback in given
     ):
@@ -73,7 +74,13 @@ def evaluation_trainer(cli: Parser) -> Trainer:
     options = cli.config_init["trainer"].as_dict()
     kept = [c for c in listed(options["callbacks"]) if lightning_class(c) in _FOR_EVALUATION]
     off = ("enable_checkpointing", "enable_progress_bar", "logger")
-    return _trainer(options, callbacks=[*kept, *_named(cli)], **dict.fromkeys(off, False))
+    return _trainer(
+        options, callbacks=[*_tf32(cli), *kept, *_named(cli)], **dict.fromkeys(off, False)
+    )
+
+
+def _tf32(cli: Parser) -> list[Callback]:
+    return [] if cli.config["tf32"] is None else [TF32(cli.config["tf32"])]
 
 
 def _named(cli: Parser) -> list[Callback]:
@@ -101,10 +108,12 @@ def _adapted(callback: Callback, folder: RunFolder, resuming: bool) -> Iterator[
 
 
 def _trainer(options: dict[str, Any], **overrides: Any) -> Trainer:
+    overrides["accelerator"] = usable_accelerator(options["accelerator"])
     try:
         trainer = Trainer(**options | overrides)
     except (ImportError, ValueError) as error:  # a missing package, or a value that it refuses
         raise RunError(f"The trainer cannot be built: {error}") from error
+    check_world_size(trainer)
     if forks_or_spawns(trainer):
         raise RunError(
             f"trainer.strategy={options['strategy']} is not supported: its processes cannot keep "

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..console import quieten, say
 from ..errors import RunError
 from ..files import locked
-from ..runs.guard import SIGNALS
+from ..signals import stop_signals
 from .checks import check_earlier_runs, check_folder, check_labels
 from .index import read_runs, write_index
 from .local import run_here
@@ -91,7 +91,11 @@ def _parse(args: Sequence[str]) -> tuple[Namespace, list[str]]:
     )
     parser.add_argument("sweep", help="a shipped sweep's name, or a YAML file")
     parser.add_argument("--out", required=True, help="the folder for the runs and the tables")
-    parser.add_argument("--jobs", type=int, help="runs at a time; by default one a GPU, or a core")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        help="runs at a time; by default one a GPU or a core. More share the GPUs",
+    )
     parser.add_argument(
         "--slurm", nargs="*", metavar="NAME=VALUE", help="submit to Slurm, with these settings"
     )
@@ -104,11 +108,11 @@ def _parse(args: Sequence[str]) -> tuple[Namespace, list[str]]:
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
     """Turn a signal into an exit, on the way to which the runs are told to save and stop."""
-    earlier = [signal.signal(number, lambda n, _: sys.exit(128 + n)) for number in SIGNALS]
+    earlier = {n: signal.signal(n, lambda n, _: sys.exit(128 + n)) for n in stop_signals()}
     try:
         yield
     finally:
-        for number, handler in zip(SIGNALS, earlier, strict=True):
+        for number, handler in earlier.items():
             signal.signal(number, handler)
 
 

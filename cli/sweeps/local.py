@@ -1,11 +1,13 @@
-"""Start a sweep's runs on this machine, forked from one process that has done the imports."""
+"""Start a sweep's runs on this machine, forked where it can be from one that has the imports."""
 
 import gc
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 from collections.abc import Generator
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -32,17 +34,21 @@ def run_here(
     threads = max(1, cores // (slots or min(total, len(gpus) or cores)))
     if "OMP_NUM_THREADS" in os.environ:
         threads = min(threads, torch.get_num_threads())
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gaugelab.cli.runs.command", "torch._dynamo"])
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        context: Any = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["gaugelab.cli.runs.command", "torch._dynamo"])
+    else:
+        context = multiprocessing.get_context("spawn")
 
-    free, waiting = list(range(slots or len(gpus) or cores)), jobs[::-1]
+    free, waiting = list(range(slots or len(gpus) or cores))[::-1], jobs[::-1]
     running: dict[Any, tuple[BaseProcess, Job, int]] = {}
+    lifeline, held = context.Pipe(duplex=False)
     try:
         while waiting or running:
             while waiting and free:
                 job, slot = waiting.pop(), free.pop()
                 gpu = gpus[slot % len(gpus)] if gpus else None
-                process = context.Process(target=_work, args=(job, out, threads, gpu))
+                process = context.Process(target=_work, args=(job, out, threads, gpu, lifeline))
                 process.start()
                 running[process.sentinel] = process, job, slot
             for sentinel in wait(running):
@@ -51,13 +57,19 @@ def run_here(
                 free.append(slot)
                 yield job, process.exitcode == 0
     finally:
+        held.close()
         for process, _, _ in running.values():  # each saves before it exits
-            process.terminate()
-        for process, _, _ in running.values():
             process.join()
 
 
-def _work(job: Job, out: Path, threads: int, gpu: str | None) -> None:
+def _stop_with_the_sweep(lifeline: Connection) -> None:
+    """The sweep closes this pipe to stop its runs, or by dying. On Windows, `terminate` kills."""
+    wait([lifeline])
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _work(job: Job, out: Path, threads: int, gpu: str | None, lifeline: Connection) -> None:
+    threading.Thread(target=_stop_with_the_sweep, args=[lifeline], daemon=True).start()
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     torch.set_num_threads(threads)

@@ -1,14 +1,17 @@
 """Start a sweep's runs as one Slurm array, through submitit."""
 
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from ..errors import RunError
+from ..signals import stop_signals
 from .plan import Job
 
 try:
@@ -34,14 +37,26 @@ class Task:
         command = [sys.executable, "-m", "gaugelab.cli", "fit", *self.options]
         with self.log.open("ab") as log:
             self.child = subprocess.Popen(command, stdout=log, stderr=log)
+        signal.signal(signal.SIGTERM, self._save_and_die)  # submitit would ignore it
+        for number in {*stop_signals()} - {signal.SIGTERM, signal.SIGUSR2}:  # the last is its own
+            signal.signal(number, lambda *_: self._stop())
         return _ended(self.child)
 
     def checkpoint(self) -> DelayedSubmission:
         """submitit calls this before a requeue: have the run save, and start it again as it was."""
+        self._stop()
+        return DelayedSubmission(Task(self.options, self.log))
+
+    def _stop(self) -> None:
         if self.child:
             self.child.terminate()
             _ended(self.child)
-        return DelayedSubmission(Task(self.options, self.log))
+
+    def _save_and_die(self, number: int, frame: FrameType | None) -> None:
+        """It leaves no result, so that a job which Slurm requeues does not count as ended."""
+        self._stop()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
 
 def run_on_slurm(

@@ -31,8 +31,13 @@ def named(
                 network.generation_config = transformers.GenerationConfig.from_pretrained(source)
             return network
         with bars_only_on_a_terminal():
+            # On a GPU, the hub's kernels are downloaded code, which no measurement has checked.
             network, report = models.from_pretrained(
-                source, config=config, dtype=torch.float32, output_loading_info=True
+                source,
+                config=config,
+                dtype=torch.float32,
+                output_loading_info=True,
+                use_kernels=False,
             )
     except Exception as error:  # the hub's client and each architecture have their own classes
         raise ModelError(f"Cannot load {name!r}: {first_line(error)}") from error

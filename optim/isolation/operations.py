@@ -55,6 +55,8 @@ class ReferenceKernels(TorchFunctionMode):
                 for device in casting:
                     torch.set_autocast_enabled(device, False)
                 return func(*args, **kwargs)
+            except torch.OutOfMemoryError:  # a result must not depend on what memory is free
+                raise
             except RuntimeError:  # the model relies on autocast to reconcile its dtypes
                 pass
             finally:
@@ -89,6 +91,8 @@ class Precision(TorchFunctionMode):
         try:
             args, kwargs = _cast((args, kwargs or {}), self.dtype)
             result = func(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError):
             name = getattr(func, "__name__", "")
             in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))

@@ -20,6 +20,7 @@ from gaugelab.callbacks import (
     fisher_spectrum,
     layer_spectra,
 )
+from gaugelab.callbacks.measures import memory
 from gaugelab.callbacks.measures.layers import LayerSpectra, live
 from gaugelab.callbacks.measures.order import LayerHistory, fit_order
 
@@ -50,7 +51,7 @@ def test_ignored_targets_are_as_if_absent_and_chunks_change_nothing():
 
 
 def test_a_large_vocabulary_is_taken_a_sample_at_a_time(monkeypatch):
-    monkeypatch.setattr("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**17}.get)  # 0.5 GB
+    monkeypatch.setattr(memory, "memory_of", lambda _: memory.Memory(2**29, 2**29))  # 0.5 GB
     model, sizes = nn.Sequential(nn.Embedding(10, 2), nn.Linear(2, 50257)), []
     model.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
     fisher_spectrum(model, torch.randint(10, (3, 8)), top_k=1, tolerance=0.9, trace_samples=2)

@@ -1,5 +1,6 @@
 """Several ranks on the CPU compute what one does."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -130,3 +131,40 @@ def test_two_slurm_tasks_in_bfloat16_through_torch_compile(monkeypatch):
     idle = fit("lm-quick", *options, "--model.optimizer.lr=0", run_dir="idle")["val/loss"]
     assert idle - summary("many")["val/loss"] == pytest.approx(idle - expected, rel=0.1)
     assert expected < idle - 0.01
+
+
+COLLECTIVES = """
+from lightning.pytorch import Callback
+from traffic import Traffic
+
+from gaugelab.lightning_modules import Grokking
+
+class Watch(Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        self.traffic = Traffic().__enter__()
+        begin = lambda *_: setattr(self.traffic, "phase", "forward")
+        self.hook = module.network.register_forward_pre_hook(begin)
+
+    def on_before_backward(self, *_):
+        self.traffic.__exit__(None, None, None)
+        self.hook.remove()
+        with open("counts", "a") as counts:
+            counts.write(str(len(self.traffic.calls["forward"])))
+
+class Choosy(Grokking):
+    def train_score(self, batch):
+        return {name: x[batch[1] < 5] for name, x in self.score(batch).items()}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "count"), [([], 0), (["--model=collectives.Choosy"], 1)])
+def test_only_a_score_that_may_drop_samples_has_a_collective_before_backward(model, count):
+    Path("collectives.py").write_text(COLLECTIVES)
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    options = [*model, "--trainer.precision=64", "--fisher=null"]
+    watched = ["--trainer.callbacks+=collectives.Watch", "--run_dir=many", *ddp(2)]
+    finish(start(*small("clock", *options, *watched)))
+    assert Path("counts").read_text() == str(count) * 12
+    fit("clock", *options)
+    torch.testing.assert_close(weights("many"), weights("run"), rtol=0, atol=1e-9)

@@ -44,11 +44,14 @@ class Trouble(Callback):
             del os.environ["TROUBLE"]
             if what == "signal":
                 signal.raise_signal(signal.SIGTERM)
-            elif what == "warning":
-                os.killpg(0, signal.SIGUSR1)
-            elif what == "timeout":  # Slurm warns submitit, which must pass it on
-                os.kill(os.getppid(), signal.SIGUSR2)
+            elif what == "warning":  # Slurm warns the batch script, which must pass it on
+                os.kill(int(os.environ["SCRIPT"]), signal.SIGUSR1)
                 time.sleep(2)
+            elif what in ("timeout", "cancel"):  # the same for submitit
+                os.kill(os.getppid(), signal.SIGUSR2 if what == "timeout" else signal.SIGTERM)
+                time.sleep(2)
+            elif what.startswith("SIG"):
+                signal.raise_signal(getattr(signal, what))
             elif what == "loss":
                 self.spoil = True
             elif what == "crash":
@@ -92,6 +95,18 @@ def test_a_signal_saves_and_the_same_command_resumes(config, optimizer):
         assert summary("run")["step"] == step
     fit(config, *options, steps=13)
     assert_same_run("run", "unbroken")
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
+def test_every_warning_of_a_scheduler_or_a_terminal_saves(name):
+    os.environ["TROUBLE"], number = f"{name}:2", getattr(signal, name)
+    earlier = signal.signal(number, lambda *_: None)  # the tests may themselves be under `nohup`
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            fit("synthetic-relu", *WITH_TROUBLE, "--fisher=null")
+    finally:
+        signal.signal(number, earlier)
+    assert summary("run")["step"] == 2
 
 
 def test_after_a_crash_the_folder_alone_resumes_and_no_step_is_logged_twice():
@@ -217,7 +232,8 @@ def test_two_ranks_resume_under_every_optimizer(config):
         )
         for rank in "01"
     ]
-    assert [finish(rank)[0].count("resumed at step 4") for rank in ranks] == [len(OPTIMIZERS), 0]
+    # The ranks hear of a signal one step later.
+    assert [finish(rank)[0].count("resumed at step 5") for rank in ranks] == [len(OPTIMIZERS), 0]
     for optimizer in OPTIMIZERS:
         assert_same_run(f"{optimizer}/run", f"{optimizer}/unbroken")
 
@@ -243,12 +259,16 @@ def test_one_ranks_bad_loss_stops_both_and_one_device_can_take_over():
 
 def test_the_manuals_sbatch_script_is_requeued_and_goes_on():
     """Slurm's warning reaches every process of the job, the loader's workers too."""
-    manual = (Path(__file__).parents[2] / "docs/runs.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/hardware.md").read_text("utf-8")
     Path("job.sh").write_text(re.search(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", manual, re.S)[1])
     options = [*WITH_TROUBLE, "--data.num_workers=1", "--fisher=null"]
     command = shlex.join([sys.executable, "-m", "gaugelab.cli", *small("vit-quick", *options)])
     Path("bin").mkdir()
-    mocks = {"scontrol": 'echo "$@" >> requests', "srun": f'exec setsid -w {command} "${{@: -1}}"'}
+    mocks = {
+        "scontrol": 'echo "$@" >> requests',
+        "scancel": 'kill -s "${1#--signal=}" -- "-$(cat step)"',
+        "srun": f'echo $$ > step; SCRIPT=$PPID exec setsid {command} "${{@: -1}}"',
+    }
     for name, body in mocks.items():
         Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
         Path("bin", name).chmod(0o755)

@@ -1,6 +1,8 @@
 """Sweeps through submitit, against mocks of Slurm's commands."""
 
 import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -68,3 +70,13 @@ def test_an_array_is_requeued_at_its_time_limit_and_finished_runs_are_not_submit
 def test_a_bad_setting_is_named(setting, cause):
     with pytest.raises(SystemExit, match=cause):
         sweep(setting)
+
+
+@pytest.mark.slow
+def test_a_task_that_gets_sigterm_has_its_run_saved_before_it_dies():
+    options = small("synthetic-relu", "--trainer.callbacks+=test_resume.Trouble", "--run_dir=run")
+    task = f"Task({options[1:]}, Path('log'))()"
+    code = f"from pathlib import Path; from gaugelab.cli.sweeps.slurm import Task; {task}"
+    variables = os.environ | {"TROUBLE": "cancel:2", "PYTHONPATH": ":".join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", code], env=variables).returncode == -signal.SIGTERM
+    assert summary("run")["step"] == 2

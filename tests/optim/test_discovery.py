@@ -24,6 +24,7 @@ from gaugelab.optim.gauges import (
     rope_rotation,
     rotation,
 )
+from gaugelab.optim.isolation.operations import Precision, ReferenceKernels
 
 
 def kinds(gauges):
@@ -295,3 +296,17 @@ def test_hand_stated_shapes_are_checked():
         rotation(outputs(a), outputs(a), head_dim=4)
     with pytest.raises(GaugeError, match="does not fit"):
         logit_shift(outputs(a, Cut(0, 7)))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_operation_that_runs_out_of_memory_is_not_tried_in_less_precision(autocast):
+    def product(x):
+        if torch.overrides.has_torch_function_unary(x):
+            return torch.overrides.handle_torch_function(product, (x,), x)
+        if not torch.is_autocast_enabled("cpu") if autocast else x.dtype == torch.float64:
+            raise torch.OutOfMemoryError
+        return x
+
+    mode = ReferenceKernels({}) if autocast else Precision(torch.float64, fallback=torch.float32)
+    with torch.autocast("cpu", enabled=autocast), mode, pytest.raises(torch.OutOfMemoryError):
+        product(torch.ones(2))

@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch import Trainer
+from tiny_models import tiny_language_model
 from torch.utils.data import DataLoader
 
 from gaugelab.callbacks import FisherSpectrum, GaugeDrift
 from gaugelab.lightning_modules import GaugedModule, HuggingFaceLanguageModel, ModelError
+from gaugelab.lightning_modules.means import mean_of
 
 LLAMA = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 GPT2 = {"n_embd": 16, "n_head": 2}
@@ -76,8 +78,14 @@ def test_a_dict_batch_has_the_loss_of_transformers(head, model_type, labels):
     config.num_hidden_layers = 1
     network = getattr(transformers, f"AutoModelFor{head}").from_config(config).eval()
     batch = padded_batch(labels)
-    found = Wrapped(network, None).score(batch)["loss"].mean()
-    torch.testing.assert_close(found, network(**batch).loss)
+    module, expected = Wrapped(network, None), network(**batch).loss
+    torch.testing.assert_close(module.score(batch)["loss"].mean(), expected)
+    torch.testing.assert_close(mean_of(module.train_score(batch), "loss"), expected)
+
+
+def test_a_pretrained_model_downloads_no_kernels():
+    tiny_language_model("tiny-lm")
+    assert not HuggingFaceLanguageModel(50, 9, name="tiny-lm").network.use_kernels
 
 
 @pytest.mark.parametrize("kind", ["hugging face", "plain"])

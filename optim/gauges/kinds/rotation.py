@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...errors import GaugeError
-from ...linalg import eigh
+from ...linalg import shared_eigh
 from ...rule import State
 from ..action import Action, Position, is_alive, uniform
 from ..block import Side, members_of
@@ -64,9 +64,9 @@ class Rotation(Action):
         return Gauge(cls(members, heads, head_dim, tuple(map(tuple, subspaces))), tuple(blocks))
 
     def flow_(self, weights: Tensors, generator: Tensor) -> None:
-        turn = torch.linalg.matrix_exp(generator.double())
+        turn = torch.linalg.matrix_exp(generator.cpu().double())  # a device may lack float64
         # Only the change passes through a product, which TF32 would round to ten bits.
-        change = (turn - torch.eye(self.head_dim).to(turn)).to(generator.dtype)
+        change = (turn - torch.eye(self.head_dim).to(turn)).to(generator)
         for m in self.members:
             weights[m.slot].add_(m.turn(change, weights[m.slot]))
 
@@ -123,7 +123,7 @@ class Rotation(Action):
     ) -> None:
         """If the solver fails, the old basis stays."""
         gram, mixed = self.outer(weights, weights), slice(self.subspaces[0][0], self.head_dim)
-        if (found := eigh(gram[..., mixed, mixed])) is None:
+        if (found := shared_eigh(gram[..., mixed, mixed])) is None:
             return
         basis = self._identity(weights)  # a coordinate that RoPE has taken keeps its own axis
         state["values"].zero_()
