@@ -3,9 +3,24 @@
 When an upgrade of Lightning breaks gaugelab, look here first.
 """
 
+import inspect
+from typing import get_args
+
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_only
+
+
+def keep_counts_whole() -> None:
+    """Have `limit_val_batches=1` read as one batch, and never as 1.0, which is all of them.
+
+    A value takes the first type of its union that fits. Before Python 3.14, `typing` may return
+    Lightning's `Optional[Union[int, float]]` from its cache, in another library's order.
+    """
+    hints = inspect.unwrap(Trainer.__init__).__annotations__
+    for name, hint in hints.items():
+        if set(get_args(hint)) == {int, float, type(None)}:
+            hints[name] = int | float | None
 
 
 def is_first_process() -> bool:

@@ -21,6 +21,7 @@ from ruamel.yaml import YAMLError
 from ... import callbacks, configs, lightning_modules  # noqa: F401  (for bare class names)
 from ...datamodules import MODEL_ARGUMENTS
 from ..errors import RunError
+from ..lightning_internals import keep_counts_whole
 from ..mistakes import unwrapping_mistakes
 from ..snapshots import Snapshots
 from ..yaml_files import config_files, find_file, load_yaml
@@ -58,6 +59,7 @@ class Parser(LightningCLI):
     def __init__(self, command: str, args: Sequence[str], architecture: Path | None = None) -> None:
         self.command, self._architecture = command, architecture
         import_from(Path.cwd())
+        keep_counts_whole()
         set_loader("yaml_1_2", _load_value, (YAMLError,))
         super().__init__(
             args=list(args),

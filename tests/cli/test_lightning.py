@@ -5,6 +5,7 @@ import json
 import math
 import os
 from pathlib import Path
+from typing import Union
 
 import lightning.pytorch.callbacks as shipped
 import pytest
@@ -380,3 +381,11 @@ def test_weight_averaging_leaves_integer_buffers_whole():
     found = fit("pfe", *options, callback("EMAWeightAveraging", decay=0.9))
     main(["validate", "--run_dir=run"])
     assert json.loads(Path("run/validate.json").read_text())["val/loss"] == found["val/loss"]
+
+
+def test_one_batch_is_not_all_of_them_whatever_typing_has_cached(monkeypatch, capsys):
+    hints = inspect.unwrap(Trainer.__init__).__annotations__
+    monkeypatch.setitem(hints, "limit_val_batches", Union[float, int, None])  # noqa: UP007
+    with pytest.raises(SystemExit):
+        main(["fit", "-c", "clock", "--trainer.limit_val_batches=1", "--print_config"])
+    assert "limit_val_batches: 1\n" in capsys.readouterr().out

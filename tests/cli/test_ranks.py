@@ -66,6 +66,8 @@ def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
         numbers = [tag for tag in one if isinstance(one[tag], float) and tag != "fit_seconds"]
         expected = pytest.approx({tag: one[tag] for tag in numbers}, rel=1e-5, abs=1e-9)
         assert {tag: many[tag] for tag in numbers} == expected
+        # An order that cannot be read is null, which `approx` does not take.
+        assert {tag for tag in one if one[tag] is None} == {t for t in many if many[t] is None}
 
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])

@@ -78,13 +78,15 @@ def test_memory_does_not_grow_with_the_text(monkeypatch):
     trained_tokenizer().save_pretrained("tokens")
     monkeypatch.setattr(tokenizing, "CHUNK", 2048)
     monkeypatch.setattr("gaugelab.datamodules.tokens._CHUNK", 2048)
-    Path("text.txt").write_text(TEXT * 700)
-    module = data()
-    tracemalloc.start()
-    module.prepare_data()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < Path("text.txt").stat().st_size / 2
+    peaks = []
+    for copies in (200, 900):
+        Path("text.txt").write_text(TEXT * copies)
+        module = data()
+        tracemalloc.start()
+        module.prepare_data()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 700 * len(TEXT) / 10
 
 
 def test_a_vocabulary_past_65536():

@@ -167,6 +167,7 @@ def test_dropout_in_a_replaced_embedding_is_drawn_for_each_sample():
     assert len(model(TOKENS[:1].expand(40, -1)).unique(dim=0)) == 40
 
 
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="it cannot guard on a module's empty hooks")
 @pytest.mark.parametrize("in_place", [True, False], ids=["model.compile", "torch.compile"])
 def test_a_compiled_network_notices_hooks_that_come_and_go(in_place):
     model = small(depth=1)
