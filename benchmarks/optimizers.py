@@ -15,7 +15,15 @@ from timing import DEVICE, race
 from torch import Tensor, nn
 
 from gaugelab.lightning_modules.networks import Transformer, TransformerConfig
-from gaugelab.optim import DDCAdam, DDCMuon, DDCShampoo, Gauges, find_gauges, param_groups
+from gaugelab.optim import (
+    DDCAdam,
+    DDCKronMuon,
+    DDCMuon,
+    DDCShampoo,
+    Gauges,
+    find_gauges,
+    param_groups,
+)
 
 RATE = 1e-9  # every optimizer steps the same weights with the same gradient, which must stay true
 REFRESH = 10
@@ -143,6 +151,7 @@ def compare(
         everyone = makers | {kind.__name__: ours(kind, gauges)}
         if kind is DDCMuon:
             everyone["DDCMuon, float32"] = ours(kind, gauges, ns_precision="float32")
+            everyone["DDCKronMuon"] = ours(DDCKronMuon, gauges)  # it has no peer but Muon
         steps = {name: make(model, RATE) for name, make in everyone.items()}
         rounds = 5 if kind is DDCAdam else 1
         seconds = race(f"{title}, a step", steps, rounds, REFRESH)[kind.__name__]

@@ -66,7 +66,7 @@ class LearningCoefficient(ScheduledCallback):
         if names := self._sampling.modules:  # a misspelt one is refused before the run starts
             owned_weights(pl_module, [name.partition(":")[0] for name in names], ())
 
-    def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
+    def on_first_batch(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         self._gauges = symmetries_of(module, inputs_of(batch))
 
     def measure(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:

@@ -35,7 +35,7 @@ class GaugeDrift(ScheduledCallback):
         self._origin: Origin | None = None
         self._before: list[Position] | None = None
 
-    def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
+    def on_first_batch(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         self._gauges = symmetries_of(module, inputs_of(batch))
         if trainer.state.fn == "fit":
             here = origin(positions(self._gauges))

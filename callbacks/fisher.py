@@ -87,7 +87,7 @@ class FisherSpectrum(ScheduledCallback):
         self._profiles: dict[str, dict[str, float]] = {}
         self._scans: dict[str, Scan] = {}
 
-    def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
+    def on_first_batch(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         inputs, targets = inputs_of(batch), targets_of(batch)
         if self._first_batch is None and not isinstance(data_of(trainer), Probed):
             mask = None if targets is None else counted_outside_forward(module, inputs, targets)

@@ -64,7 +64,7 @@ class ScheduledCallback(Callback, ABC):
         """Figures by name, of the latest measurement. Called on rank zero alone."""
         return iter(())
 
-    def see(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
+    def on_first_batch(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
         """Called with the first batch of a run, before any measurement."""
 
     def is_due(self, step: int) -> bool:
@@ -80,7 +80,7 @@ class ScheduledCallback(Callback, ABC):
     ) -> None:
         if self._seen < 0:
             self._seen = trainer.global_step
-            self.see(trainer, pl_module, batch)
+            self.on_first_batch(trainer, pl_module, batch)
             if trainer.global_step == 0:
                 self._fire(trainer, pl_module)
 
@@ -107,7 +107,7 @@ class ScheduledCallback(Callback, ABC):
         dataloader_idx: int = 0,
     ) -> None:
         if trainer.state.fn != "fit" and batch_idx == dataloader_idx == 0:
-            self.see(trainer, pl_module, batch)
+            self.on_first_batch(trainer, pl_module, batch)
             self._fire(trainer, pl_module)
             self._fired = -1
 

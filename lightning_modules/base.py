@@ -86,7 +86,7 @@ class GaugedModule(LightningModule, ABC):
         self._configured_lr: float | None = None
         self._step_to_log: int | None = None
         self._compiled_score: Callable[[Any], Scores] | None = None
-        self.milestones: dict[str, float] = {}  # what `derive` remembers; kept in checkpoints
+        self.milestones: dict[str, float] = {}  # kept in checkpoints, for `derived_metrics`
 
     @abstractmethod
     def example_input(self) -> Any:
@@ -110,17 +110,17 @@ class GaugedModule(LightningModule, ABC):
             return self._score_every_label(batch)
         return self.score(batch)
 
-    def widen(self, logits: Tensor) -> Tensor:
+    def upcast_logits(self, logits: Tensor) -> Tensor:
         """`logits` in the loss's precision, or better."""
         return logits.to(torch.promote_types(logits.dtype, self._loss_dtype))
 
     def classify(self, logits: Tensor, targets: Tensor) -> Scores:
         return {
-            "loss": F.cross_entropy(self.widen(logits), targets, reduction="none"),
+            "loss": F.cross_entropy(self.upcast_logits(logits), targets, reduction="none"),
             "accuracy": logits.argmax(-1) == targets,
         }
 
-    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """More values to log, by full tag, after each validation in training."""
         return {}
 
@@ -295,7 +295,7 @@ class GaugedModule(LightningModule, ABC):
         means = self._evaluation_means.take(self.trainer.world_size > 1)
         values = {f"{stage}/{name}": mean for name, mean in means.items()}
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            values |= self.derive(means)
+            values |= self.derived_metrics(means)
             self._step_plateau(values)
         # Every rank has the same values already. Lightning takes `step` as the x axis.
         values["step"] = float(self.global_step)

@@ -17,7 +17,7 @@ class Grokking(SequenceClassifier):
     headlines = (*SequenceClassifier.headlines, ("grokked", "at step {grok/step:.0f}"))
     better: ClassVar = dict.fromkeys(GROKKED, "lower")
 
-    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         passed = (tag for tag, accuracy in GROKKED.items() if means["accuracy"] >= accuracy)
         new = {tag: float(self.global_step) for tag in passed if tag not in self.milestones}
         self.milestones |= new

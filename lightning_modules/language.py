@@ -34,7 +34,7 @@ class NextTokenModel(GaugedModule):
             scores["train_loss"] = self._score_windows(*batch[2:])["loss"]
         return scores
 
-    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"val/gap": means["loss"] - means["train_loss"]} if "train_loss" in means else {}
 
     @torch.no_grad()

@@ -25,7 +25,7 @@ class Ordinal(SequenceClassifier):
     def train_score(self, batch: Any) -> Scores:
         return super().score(batch)
 
-    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         for name in ("accuracy", "interior_accuracy"):
             tag = f"val/peak_{name}"
             self.milestones[tag] = max(means[name], self.milestones.get(tag, 0.0))

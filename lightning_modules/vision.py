@@ -120,7 +120,7 @@ class ImageClassifier(GaugedModule):
         if self._mixers:
             mixer = self._mixers[int(torch.randint(len(self._mixers), ()))]
             images, targets = mixer(images.to(self.mean.dtype), labels)
-        logits = self.widen(self(images))
+        logits = self.upcast_logits(self(images))
         loss = F.cross_entropy(logits, targets, reduction="none", label_smoothing=self._smoothing)
         likeliest = targets.argmax(1) if self._mixers else labels
         return {"loss": loss, "accuracy": logits.argmax(1) == likeliest}

@@ -39,11 +39,11 @@ def to_frame_(
     return scaling
 
 
-def surveyed(actions: Iterable[Action], weights: Tensors) -> Paths:
+def forward_paths(actions: Iterable[Action], weights: Tensors) -> Paths:
     """Prepare for each gauge's `mode` or `hold_`, to be called in reverse. It changes `weights`."""
     paths = Paths(weights)
     for action in actions:
-        action.survey_(paths)
+        action.trace_forward_(paths)
     return paths
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .canonical import surveyed
+from .canonical import forward_paths
 from .clock import Clock
 from .errors import GaugeError
 from .gauges import Action, Block
@@ -158,7 +158,7 @@ def fresh_states(stack: Stack) -> dict[Action, State]:
     """Each gauge's state with no frame yet, holding the mode that the weights have now."""
     weights = stack.copy_of_weights()
     states = {action: action.start(weights) for action in stack.actions}
-    paths = surveyed(stack.actions, weights)
+    paths = forward_paths(stack.actions, weights)
     for action in reversed(stack.actions):
         action.record_(paths, states[action])
     return states

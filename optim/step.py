@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from .alternatives.vertical import OrbitDescent
-from .canonical import surveyed, to_frame_
+from .canonical import forward_paths, to_frame_
 from .clock import Clock
 from .gauges import Action
 from .gauges.member import Member
@@ -114,7 +114,7 @@ class Stepper:
         for slot in self._watched:
             weights[slot].add_(step.updates[slot])
 
-        paths = surveyed(actions, weights)
+        paths = forward_paths(actions, weights)
         for action in reversed(actions):
             action.hold_(paths, states[action])
         self.stack.write_(weights, paths.leaving.factors())

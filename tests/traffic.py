@@ -36,7 +36,7 @@ def on_ranks(ranks, function, *args):
         port = server.getsockname()[1]
     with mp.get_context("spawn").Pool(ranks) as pool:
         jobs = [(rank, ranks, port, function, args) for rank in range(ranks)]
-        return pool.starmap(_as_rank, jobs, chunksize=1)
+        return pool.starmap_async(_as_rank, jobs, chunksize=1).get(timeout=600)
 
 
 def _as_rank(rank, ranks, port, function, args):

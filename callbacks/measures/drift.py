@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...optim import Gauge, Kind
-from ...optim.canonical import surveyed, to_frame_
+from ...optim.canonical import forward_paths, to_frame_
 from ...optim.gauges.action import Position
 from ...optim.layout import stacks
 
@@ -21,7 +21,7 @@ def positions(gauges: Sequence[Gauge]) -> list[Position]:
     found = []
     for stack in stacks(dict.fromkeys(b.parameter for g in gauges for b in g.blocks), gauges):
         weights = [weight.double() for weight in stack.copy_of_weights()]
-        paths, canonical = surveyed(stack.actions, _copied(weights)), _copied(weights)
+        paths, canonical = forward_paths(stack.actions, _copied(weights)), _copied(weights)
         modes = {action: action.mode(paths) for action in reversed(stack.actions)}
         to_frame_(stack.actions, canonical)
         for _, stage in groupby(stack.actions, lambda action: action.stage):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..canonical import surveyed
+from ..canonical import forward_paths
 from ..clock import Clock
 from ..gauges import Action
 from ..gauges.member import Tensors
@@ -46,7 +46,7 @@ class OrbitDescent:
             if "frame" in self._states[action]:
                 self._states[action]["frame"].sub_(generator)
         self._stack.write_(weights, {})
-        paths = surveyed(self._stack.actions, self._stack.copy_of_weights())
+        paths = forward_paths(self._stack.actions, self._stack.copy_of_weights())
         for action in reversed(self._stack.actions):
             mode = action.mode(paths)
             if "mode" in self._states[action]:

@@ -72,7 +72,8 @@ class Gradient:
     Attributes:
         layers: The trainable layers that affect the output, in order of first use.
         unreached: Matrices that the example input did not exercise.
-        flaws: How many of those were used but to no effect, plus one if the output blew up.
+        silent_matrices: How many of those were used, but to no effect.
+        blown_up: Whether the output is too large to show a symmetry.
         logits: Whether the main output feeds a softmax.
         classes: The size of the main output's last axis.
         confirmed_exactly: Whether candidates will be tried in float64.
@@ -96,8 +97,8 @@ class Gradient:
         reached = {p for p, effect in effects.items() if effect > self._floor}
         matrices = [p for p in probe.names if sum(size > 1 for size in p.shape) > 1]
         self.unreached = [p for p in matrices if p not in (usage.ops if p in frozen else reached)]
-        blown_up = not outputs[0].detach().abs().median() < LARGE_OUTPUT
-        self.flaws = sum(p in self._grads for p in self.unreached) + blown_up
+        self.blown_up = not outputs[0].detach().abs().median() < LARGE_OUTPUT
+        self.silent_matrices = sum(p in self._grads for p in self.unreached)
         ops = {parameter: op for parameter, op in usage.ops.items() if parameter in reached}
         self.layers = _layers(probe, ops, self._grads)
 
@@ -154,15 +155,15 @@ def best_probe(
     model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
 ) -> tuple[Probe, Gradient]:
     """The first probe under which every layer in use affects the output, or else the best."""
-    flaws = {}
+    faults = {}
     for gain in GAINS:
         probe = Probe(model, inputs, logits, dtype, gain)
         gradient = Gradient(probe)
-        if not gradient.flaws:
+        faults[probe] = gradient.silent_matrices + gradient.blown_up
+        if not faults[probe]:
             return probe, gradient
-        flaws[probe] = gradient.flaws
         del gradient
-    probe = min(flaws, key=flaws.__getitem__)
+    probe = min(faults, key=faults.__getitem__)
     return probe, Gradient(probe)
 
 

@@ -173,7 +173,7 @@ class Action(ABC):
         """Whether it has a `leave_` or a `project_`. If none has, the rule steps in place."""
         return False
 
-    def survey_(self, paths: Paths) -> None:  # noqa: B027
+    def trace_forward_(self, paths: Paths) -> None:  # noqa: B027
         """Take what `mode` and `hold_` need of the weights. Gauges come from input to output."""
 
     def mode(self, paths: Paths) -> Tensor:

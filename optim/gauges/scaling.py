@@ -100,12 +100,12 @@ class Paths:
         forward: Gives every channel so far, from the input on, an incoming norm of 1.
         backward: Gives every channel so far, from the output back, an outgoing norm of 1.
         leaving: Takes the weights from the frame to where the parameters are to stand.
-        surveyed: What each gauge's `survey_` has found.
+        traced: What each gauge's `trace_forward_` has found.
     """
 
     def __init__(self, weights: Tensors) -> None:
         self.weights, squares = weights, {}
-        self.surveyed: dict[Action, Tensor] = {}
+        self.traced: dict[Action, Tensor] = {}
         self.forward = Scaling(weights, squares)
         self.backward = Scaling(weights, squares)
         self.leaving = Scaling(weights, squares)

@@ -130,7 +130,7 @@ class Scored(Regression):
     headlines = (("mine", "a score of {val/score:.1f}"),)
     better = {"val/score": "higher"}  # noqa: RUF012
 
-    def derive(self, means):
+    def derived_metrics(self, means):
         return {"val/score": self.network[0].out_features}
 
 

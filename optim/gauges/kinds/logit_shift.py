@@ -76,14 +76,14 @@ class LogitShift(Action):
         """
         return bool(weights[self.members[0].slot].abs().max() < TINY_HEAD)
 
-    def survey_(self, paths: Paths) -> None:
+    def trace_forward_(self, paths: Paths) -> None:
         means = [m.channels(paths.weights[m.slot]).mean(1) for m in self.members]
-        paths.surveyed[self] = mode = torch.cat(means, 1)
+        paths.traced[self] = mode = torch.cat(means, 1)
         for member, row in zip(self.members, self._rows(paths.weights, mode), strict=True):
             paths.weights[member.slot].sub_(row)
 
     def mode(self, paths: Paths) -> Tensor:
-        return paths.surveyed[self]
+        return paths.traced[self]
 
     def hold_(self, paths: Paths, state: State) -> None:
         into_frame = paths.leaving.factors(-1, [member.slot for member in self.members])

@@ -100,8 +100,8 @@ class Scale(Action):
     def coordinates(self, member: Member) -> dict[str, str]:
         return {f"scale{member.axis}^{member.power}": "frame"}
 
-    def survey_(self, paths: Paths) -> None:
-        paths.surveyed[self] = incoming = paths.forward.log_norm(self, self.producers)
+    def trace_forward_(self, paths: Paths) -> None:
+        paths.traced[self] = incoming = paths.forward.log_norm(self, self.producers)
         paths.forward.logs[self] = -incoming
 
     @abstractmethod
@@ -109,10 +109,10 @@ class Scale(Action):
         """The `log |outgoing|` of its mode. No gauge that is held after it may change that."""
 
     def mode(self, paths: Paths) -> Tensor:
-        return paths.surveyed[self] - self.outgoing(paths)
+        return paths.traced[self] - self.outgoing(paths)
 
     def record_(self, paths: Paths, state: State) -> None:
-        incoming, outgoing = paths.surveyed[self], self.outgoing(paths)
+        incoming, outgoing = paths.traced[self], self.outgoing(paths)
         state["mode"] = mode = incoming - outgoing
         size = incoming - mode / (1 + self.degree)  # of both sides, were they balanced
         small = (mode.abs() > math.log(SMALL_RATIO)) & (size < math.log(SMALL_SIZE))
@@ -121,7 +121,7 @@ class Scale(Action):
 
     def hold_(self, paths: Paths, state: State) -> None:
         """A channel that started small keeps its larger side, until the other has caught up."""
-        incoming, outgoing, degree = paths.surveyed[self], self.outgoing(paths), self.degree
+        incoming, outgoing, degree = paths.traced[self], self.outgoing(paths), self.degree
         balanced = (outgoing - incoming).div_(1 + degree)
         move = balanced.add(state["mode"], alpha=1 / (1 + degree))
         if "cap" in state:
