@@ -33,6 +33,11 @@ def forks_or_spawns(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_start_method", "popen") != "popen"
 
 
+def stop_polling_for_sigterm_(trainer: Trainer) -> None:
+    """Under DDP, Lightning broadcasts that flag before every step, and waits to read it."""
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
+
+
 def batch_number(trainer: Trainer) -> int:
     """The current training batch's number, from 0, over the whole run."""
     return trainer.fit_loop.epoch_loop.total_batch_idx

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from ..errors import RunError
-from ..lightning_internals import validates_after_this_batch
+from ..lightning_internals import stop_polling_for_sigterm_, validates_after_this_batch
 from ..signals import stop_signals
 from .late import LateRead
 from .record import Record
@@ -55,6 +55,7 @@ class Guard(Checkpoint):
         self._received = signal.SIGTERM if trainer.received_sigterm else 0  # during start-up
         for number in stop_signals():  # Lightning puts the earlier handlers back when the fit ends
             signal.signal(number, self._receive)
+        stop_polling_for_sigterm_(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -153,6 +153,16 @@ class Watch(Callback):
         with open("counts", "a") as counts:
             counts.write(str(len(self.traffic.calls["forward"])))
 
+class WatchBetweenSteps(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 4:
+            self.traffic = Traffic().__enter__()
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 4:
+            self.traffic.__exit__(None, None, None)
+            assert self.traffic.calls[None] == [("allreduce_", 24)]  # the guard's, read late
+
 class Choosy(Grokking):
     def train_score(self, batch):
         return {name: x[batch[1] < 5] for name, x in self.score(batch).items()}
@@ -170,3 +180,13 @@ def test_only_a_score_that_may_drop_samples_has_a_collective_before_backward(mod
     assert Path("counts").read_text() == str(count) * 12
     fit("clock", *options)
     torch.testing.assert_close(weights("many"), weights("run"), rtol=0, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_between_two_steps_the_ranks_exchange_only_the_guards_news():
+    Path("collectives.py").write_text(COLLECTIVES)
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    options = [f"--{slot}=null" for slot in ("drift", "fisher", "spectrum", "snapshots")]
+    watched = ["--trainer.callbacks+=collectives.WatchBetweenSteps", "--run_dir=run", *ddp(2)]
+    finish(start(*small("clock", *options, *watched)))
+    assert summary("run")["finished"]
