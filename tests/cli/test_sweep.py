@@ -261,7 +261,11 @@ def test_seeds_that_draw_their_own_data_are_pooled(capsys):
     assert "all seeds: val/loss" in capsys.readouterr().out
 
 
-def test_a_signal_to_a_sweep_saves_and_stops_its_runs():
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+)
+def test_a_signal_to_a_sweep_saves_and_stops_its_runs(number, code):
     Path("sweep.yaml").write_text("config: synthetic-relu\nseeds: [0, 1]")
     options = [*small("synthetic-relu", steps=10**6)[3:], "--fisher=null", "--jobs=1"]
     process = start("sweep", "sweep.yaml", "--out=out", *options)
@@ -270,8 +274,8 @@ def test_a_signal_to_a_sweep_saves_and_stops_its_runs():
             assert process.poll() is None
             time.sleep(0.05)
     finally:
-        process.send_signal(signal.SIGTERM)
-    finish(process, code=143)
+        process.send_signal(number)
+    finish(process, code)  # the fork server holds its pipes until the runs have ended
     assert load_run("out/seed=0").step >= 10
     assert "stopped  at step" in Path("out/logs/seed=0.log").read_text()
     assert not Path("out/seed=1").exists()
