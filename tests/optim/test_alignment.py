@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers as hf
-from test_architectures import ARCHITECTURES, FEATURES, conv_net, llama_like, mlp, vit
+from architectures import ARCHITECTURES, FEATURES, conv_net, llama_like, mlp, vit
 from torch import nn
 from twins import TOKENS, train, transformer
 
