@@ -17,6 +17,7 @@ _NOISE = (
     "TPU available",
     "Tip:",
     "Trainer.fit` stopped",
+    "that has Tensor Cores",
     "`weights_only` was not set",
 )
 _WARNINGS = (

@@ -14,13 +14,14 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor] | None:
 
     Solvers can fail on low-rank input, above all on GPUs. Callers then keep their last result.
     """
-    for dtype in dict.fromkeys([matrices.dtype, torch.float64]):
+    given = _where_it_is_fastest(matrices)
+    for dtype in dict.fromkeys([given.dtype, torch.float64]):
         try:
-            values, vectors = torch.linalg.eigh(matrices.to(dtype))
+            values, vectors = torch.linalg.eigh(given.to(dtype))
         except torch.linalg.LinAlgError:
             continue
         if values.isfinite().all() and vectors.isfinite().all():
-            return values.to(matrices.dtype), vectors.to(matrices.dtype)
+            return values.to(matrices), vectors.to(matrices)
     return None
 
 
@@ -52,3 +53,11 @@ def relative(eigenvalues: Tensor) -> Tensor:
     """Each over their mean. Zeros, as behind a zero-initialised layer, all become 1."""
     mean = eigenvalues.mean(-1, keepdim=True)
     return torch.where(mean > 0, eigenvalues.clamp_min(0) / mean, 1)
+
+
+def _where_it_is_fastest(matrices: Tensor) -> Tensor:
+    """Above size 32, torch 2.11 gives CUDA one matrix at a time, in float32 to a slow solver."""
+    size = matrices.shape[-1]
+    if not matrices.is_cuda or torch.__version__ >= "2.12" or not 32 < size <= 512:
+        return matrices
+    return matrices.cpu() if size <= 128 else matrices.double()
