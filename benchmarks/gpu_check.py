@@ -3,6 +3,7 @@
 Without a GPU it rehearses on the CPU, at smaller sizes.
 """
 
+import os
 import platform
 import subprocess
 import sys
@@ -24,8 +25,11 @@ Row = tuple[str, str, str]  # what was checked, the result, and the aim
 
 
 def tests() -> tuple[Row, bool]:
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_devices.py", "-k", "cuda"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    chosen = ["tests/test_cuda.py", "tests/test_devices.py", "-k", "cuda"]
+    workers = ["--numprocesses=logical", "--maxprocesses=14", "--dist=worksteal"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *workers, *chosen]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     return ("The CUDA tests", done.stdout.splitlines()[-1], "no failure"), done.returncode == 0
 

@@ -120,6 +120,9 @@ def full_batch(steps: int = 52) -> dict[str, float]:
         "gaugelab fit, AdamW, compiled": partial(
             command, steps, "clock-paper", *ADAMW, "--model.compile=step"
         ),
+        "gaugelab fit, DDCAdam, compiled": partial(
+            command, steps, "clock-paper", "--model.optimizer=DDCAdam", "--model.compile=step"
+        ),
     }
     return compare_steps("A full-batch step, 3,763 pairs", steps, contenders, alike=2)
 
