@@ -32,11 +32,13 @@ class ScheduledCallback(Callback, ABC):
         headlines: Lines to print when a run ends, as (label, template). A template's fields are
             tags, and a line is printed if the run logged every tag in it.
         better: Which way is better, by `fnmatch` pattern of its tags. Most tags have no better way.
+        draws: Whether it draws its figures. If None, it does so in training and in no evaluation.
     """
 
     option: ClassVar[str | None] = None
     headlines: ClassVar[Sequence[tuple[str, str]]] = ()
     better: ClassVar[Mapping[str, Literal["higher", "lower"]]] = {}
+    draws: bool | None = None
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class ScheduledCallback(Callback, ABC):
     ) -> None:
         if trainer.state.fn != "fit" and batch_idx == dataloader_idx == 0:
             self.on_first_batch(trainer, pl_module, batch)
-            self._fire(trainer, pl_module)
+            self._fire(trainer, pl_module, draw=bool(self.draws))
             self._fired = -1
 
     on_test_batch_start = on_validation_batch_start
@@ -126,7 +128,7 @@ class ScheduledCallback(Callback, ABC):
                 )
                 for logger in trainer.loggers:
                     logger.log_metrics(values, step)
-            if draw:
+            if draw and self.draws is not False:
                 self.before_figures(trainer, module)
                 folder = Path(trainer.log_dir or ".") / "figures"  # a collective, on every rank
                 if trainer.is_global_zero:

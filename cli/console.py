@@ -18,6 +18,7 @@ _NOISE = (
     "Tip:",
     "Trainer.fit` stopped",
     "that has Tensor Cores",
+    "was configured so 1 batch will be used",
     "`weights_only` was not set",
 )
 _WARNINGS = (

@@ -4,7 +4,7 @@ When an upgrade of Lightning breaks gaugelab, look here first.
 """
 
 import inspect
-from typing import get_args
+from typing import Any, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
@@ -53,6 +53,11 @@ def limit_steps(trainer: Trainer, min_steps: int | None, max_steps: int) -> None
     """Change the limits of a trainer that has not yet made its optimizers."""
     trainer.fit_loop.epoch_loop.min_steps = min_steps
     trainer.fit_loop.epoch_loop.max_steps = max_steps
+
+
+def restore_step_(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Give an evaluation the checkpoint's `global_step`, which would otherwise be 0."""
+    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
 
 
 def averaged_module(averaging: WeightAveraging) -> LightningModule:

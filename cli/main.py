@@ -15,6 +15,7 @@ usage: gaugelab COMMAND [options]
   fit -c CONFIG              train, or with --run_dir=DIR start there or resume
   fit --branch_from=DIR      train on from a --branch_step of that run, with changed settings
   validate --run_dir=DIR     evaluate a run; also test and predict
+  figures --run_dir=DIR      draw the figures of a run that has none, such as a sweep's later seed
   predict --run_dir=DIR --inputs PATH...   classify your own image files
   generate --run_dir=DIR --prompt TEXT     continue a text with a language model
   export --run_dir=DIR --out DIR           write the network for transformers, timm or safetensors

@@ -1,4 +1,4 @@
-"""The commands that need a model: fit, validate, test, predict, gauges and prepare."""
+"""The commands that need a model: fit, validate, test, predict, figures, gauges and prepare."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from ..console import quieten, say
 from ..cpu import tune_process
 from ..errors import RunError
 from .evaluate import evaluate
+from .figures import draw_figures
 from .fit import fit
 from .request import EVALUATIONS, Request
 
@@ -18,6 +19,8 @@ def run_command(command: str, options: Sequence[str]) -> None:
     request = Request(command, options)
     if command == "fit":
         fit(request)
+    elif command == "figures":
+        draw_figures(request)
     elif command in EVALUATIONS:
         evaluate(request)
     elif command == "gauges":

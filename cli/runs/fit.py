@@ -67,7 +67,7 @@ def fit(request: Request) -> None:
         say("trained", f"{summary['step']:,} steps in {summary['fit_seconds']:.1f} s")
         for label, text in findings(cli.model, trainer.callbacks, summary):  # pyright: ignore[reportAttributeAccessIssue]
             say(label, text)
-        say("results", f"{folder.path} (summary.json, figures/)")
+        say("results", f"{folder.path} (summary.json{', figures/' * cli.config['figures']})")
         say("curves", f"tensorboard --logdir {shlex.quote(str(folder.path))}")
 
 

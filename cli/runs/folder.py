@@ -51,6 +51,11 @@ class RunFolder:
         return self.path / "figures"
 
     @property
+    def pictures(self) -> list[Path]:
+        """The figures that have been drawn, as PNG."""
+        return sorted(self.figures.glob("*.png"))
+
+    @property
     def classes(self) -> Path:
         return self.path / "classes.txt"
 

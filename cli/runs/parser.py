@@ -103,6 +103,12 @@ class Parser(LightningCLI):
             "--checkpoint_minutes", type=float, default=10.0, help="Minutes between checkpoints."
         )
         parser.add_argument(
+            "--figures",
+            type=bool,
+            default=True,
+            help="Whether `fit` draws figures. `gaugelab figures` can draw them later.",
+        )
+        parser.add_argument(
             "--prefer_bf16",
             type=bool,
             default=False,
@@ -147,7 +153,7 @@ class Parser(LightningCLI):
 
     @cached_property
     def settings(self) -> str:
-        """The resolved config as YAML, without where the run is kept."""
+        """The resolved config as YAML, without where the run is kept or whether it draws."""
         return self._dump(self.config)
 
     def resolve(self, args: Sequence[str]) -> str:
@@ -170,7 +176,7 @@ class Parser(LightningCLI):
             raise RunError(_explain(self.parser, args, error)) from None
         for name, value in config.as_dict().items():
             _refuse_blanks(name, value, Trainer if name == "trainer" else None)
-            if value is None and name in ("seed_everything", "checkpoint_minutes"):
+            if value is None and name in ("seed_everything", "checkpoint_minutes", "figures"):
                 raise RunError(f"{name} needs a value.")
         if not 0 <= (seed := config["seed_everything"]) < 2**32:
             raise RunError(f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
@@ -195,6 +201,7 @@ class Parser(LightningCLI):
         config = config.clone()
         config["run_dir"] = config["ckpt_path"] = config["replay_dir"] = None
         config.pop("extends")
+        config.pop("figures")
         return self.parser.dump(config, skip_none=False, format="yaml")
 
     def _instantiate(self, config: Namespace) -> Namespace:

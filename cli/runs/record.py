@@ -40,6 +40,7 @@ class Record(Checkpoint):
 
     Attributes:
         has_begun: Whether the folder now holds work, or a change to earlier work, that must stay.
+        draws: Whether it draws the curves when training ends.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Record(Checkpoint):
         is_replay: bool = False,
     ) -> None:
         self.folder, self.has_begun, self._is_replay = folder, False, is_replay
+        self.draws = True
         self._settings, self._stages, self._origin = settings, list(stages), dict(origin)
         seed = Identity(settings).options["seed_everything"]
         self._seed, self._directory = None if seed is False else seed, str(Path.cwd())
@@ -86,7 +88,7 @@ class Record(Checkpoint):
         self.has_begun = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and self.draws:
             _flush(trainer)
             if curves := read_curves(self.folder.path):
                 with writing(self.folder.figures):

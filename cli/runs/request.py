@@ -13,7 +13,7 @@ from .parser import Parser, config_names, early_option, path_option
 from .reopening import reopening_options
 from .saved import Saved
 
-EVALUATIONS = ("validate", "test", "predict")
+EVALUATIONS = ("validate", "test", "predict", "figures")
 _INFORMATION = {"-h", "--help", "--print_config"}
 _THIS_MACHINE = [
     f"--trainer.{option}"

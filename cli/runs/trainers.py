@@ -69,14 +69,13 @@ def training_trainer(
     )
 
 
-def evaluation_trainer(cli: Parser) -> Trainer:
+def evaluation_trainer(cli: Parser, *first: Callback, **overrides: Any) -> Trainer:
     """The trainer of the evaluations, without Lightning's callbacks for training."""
     options = cli.config_init["trainer"].as_dict()
     kept = [c for c in listed(options["callbacks"]) if lightning_class(c) in _FOR_EVALUATION]
     off = ("enable_checkpointing", "enable_progress_bar", "logger")
-    return _trainer(
-        options, callbacks=[*_tf32(cli), *kept, *_named(cli)], **dict.fromkeys(off, False)
-    )
+    callbacks = [*_tf32(cli), *first, *kept, *_named(cli)]
+    return _trainer(options | overrides, callbacks=callbacks, **dict.fromkeys(off, False))
 
 
 def _tf32(cli: Parser) -> list[Callback]:

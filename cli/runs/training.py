@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, Trainer
 
+from ...callbacks import ScheduledCallback
 from .branches.carry_over import CarryOver
 from .events import RunLogger
 from .guard import Guard, Paused
@@ -46,6 +47,10 @@ def train(cli: Parser, start: Start, pause_at: int | None = None) -> Trainer:
         [record, Guard(record, cli.config["checkpoint_minutes"], pause_at)],
         resuming=checkpoint is not None,
     )
+    if not cli.config["figures"] or pause_at is not None:
+        for callback in trainer.callbacks:  # pyright: ignore[reportAttributeAccessIssue]
+            if isinstance(callback, ScheduledCallback | Record):
+                callback.draws = False
     trainer.strategy.checkpoint_io = RunCheckpointIO(record, carry_over and carry_over.adapt_)
     with suppress(Paused):
         trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)

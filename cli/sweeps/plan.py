@@ -106,7 +106,8 @@ class Plan:
         jobs, everything = [], [*args, *self.command_line]
         by_seed = _origin(everything) if "{seed}" in "".join(everything) else []
         for seed in self.seeds or [_seed_of_parent(everything)]:
-            given = [*args, f"--seed_everything={seed}", *self.command_line]
+            given = ["--figures=false"] if jobs else []  # a report shows only the first seed's
+            given += [*args, f"--seed_everything={seed}", *self.command_line]
             given += [word.replace("{seed}", str(seed)) for word in by_seed]
             jobs.append(Job(labels | {"seed": str(seed)}, given))
         return jobs
