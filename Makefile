@@ -20,7 +20,8 @@ lint: $(VENV)/has-lint
 	$(BIN)/pyright
 
 # `make bench ROWS=fisher` runs some of them.
-ROWS := grokking optimizers fisher coefficient images jepa sweep discovery ranks sizes finetuning
+ROWS := grokking optimizers fisher coefficient images jepa language branches sweep discovery ranks \
+	sizes finetuning
 bench: $(VENV)/has-bench
 	set -e; for row in $(ROWS); do $(BIN)/python benchmarks/$$row.py; done
 
