@@ -12,7 +12,7 @@ from timing import Seconds, now
 from gaugelab.cli.main import main
 from gaugelab.cli.runs.folder import RunFolder
 
-NO_CALLBACKS = [f"--{slot}=null" for slot in ("drift", "fisher", "spectrum", "latent", "snapshots")]
+NO_CALLBACKS = [f"--{name}=null" for name in ("drift", "fisher", "spectrum", "latent", "snapshots")]
 
 
 class Stopwatch(Callback):

@@ -35,10 +35,10 @@ def command(*args: str) -> None:
 
 def fit(config: str, *options: str) -> Callable[[], None]:
     """Ten steps, with one validation, and each callback's first and last measurement."""
-    slots = {"clock": "spectrum", "ordinal": "ordinal", "pfe": "ablation"}
+    own = {"clock": "spectrum", "ordinal": "ordinal", "pfe": "ablation"}
     rare = [
-        f"--{slot}={json.dumps({'every': 10, 'per_decade': None})}"
-        for slot in ("drift", "fisher", "snapshots", slots.get(config, "drift"))
+        f"--{name}={json.dumps({'every': 10, 'per_decade': None})}"
+        for name in ("drift", "fisher", "snapshots", own.get(config, "drift"))
     ]
     steps = ["--trainer.max_steps=10", "--trainer.val_check_interval=10"]
     return lambda: command(

@@ -19,10 +19,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         text.detach()
 
 
-def _inert(cell: Any) -> Any:
+def _inert(field: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading quote; numbers stay numbers."""
-    formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if formula and not is_number(cell) else cell
+    formula = isinstance(field, str) and field.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{field}" if formula and not is_number(field) else field
 
 
 def is_number(text: str) -> bool:

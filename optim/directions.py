@@ -45,9 +45,9 @@ def weakest_directions(
         # Not heads, and not a residual stream, which many matrices write and read.
         if not units.rotations and units.groups == 1 and len(matrices) <= 3:
             found.append((matrices[0], _of_units(units, weights)))
-    order: dict[Tensor, int] = {p: position for position, p in enumerate(trial.probe.names)}
+    order: dict[Tensor, int] = {p: position for position, p in enumerate(trial.generic.names)}
     return {
-        trial.probe.names[block.parameter].removesuffix(".weight") + block.span: islice(
+        trial.generic.names[block.parameter].removesuffix(".weight") + block.span: islice(
             directions, CANDIDATES
         )
         for block, directions in sorted(found, key=lambda pair: order[pair[0].parameter])

@@ -13,7 +13,7 @@ from .style import ORANGE, panels, styled
 def ablation_map(
     drops: Tensor, cases: Sequence[str], rows: Sequence[str], factors: Tensor
 ) -> Figure:
-    """Falls in accuracy, [cases, rows], with the cells where `factors` is true framed."""
+    """Falls in accuracy, [cases, rows], with the entries where `factors` is true framed."""
     figure, ((axis,),) = panels(1, 1, 0.9 + 0.26 * len(cases))
     image = axis.imshow(drops.numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for y, line in enumerate(drops.tolist()):

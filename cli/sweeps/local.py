@@ -21,7 +21,7 @@ from .plan import Job
 
 
 def run_here(
-    jobs: list[Job], out: Path, slots: int | None, total: int
+    jobs: list[Job], out: Path, workers: int | None, total: int
 ) -> Generator[tuple[Job, bool]]:
     """Each job as it ends, and whether it succeeded. The sweep's grid has `total` runs."""
     gpus = [str(index) for index in range(torch.cuda.device_count())]
@@ -31,7 +31,7 @@ def run_here(
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
     # Not by the number of runs left: the thread count changes a run's round-off.
-    threads = max(1, cores // (slots or min(total, len(gpus) or cores)))
+    threads = max(1, cores // (workers or min(total, len(gpus) or cores)))
     if "OMP_NUM_THREADS" in os.environ:
         threads = min(threads, torch.get_num_threads())
     if "forkserver" in multiprocessing.get_all_start_methods():
@@ -40,21 +40,21 @@ def run_here(
     else:
         context = multiprocessing.get_context("spawn")
 
-    free, waiting = list(range(slots or len(gpus) or cores))[::-1], jobs[::-1]
+    free, waiting = list(range(workers or len(gpus) or cores))[::-1], jobs[::-1]
     running: dict[Any, tuple[BaseProcess, Job, int]] = {}
     lifeline, held = context.Pipe(duplex=False)
     try:
         while waiting or running:
             while waiting and free:
-                job, slot = waiting.pop(), free.pop()
-                gpu = gpus[slot % len(gpus)] if gpus else None
+                job, worker = waiting.pop(), free.pop()
+                gpu = gpus[worker % len(gpus)] if gpus else None
                 process = context.Process(target=_work, args=(job, out, threads, gpu, lifeline))
                 process.start()
-                running[process.sentinel] = process, job, slot
+                running[process.sentinel] = process, job, worker
             for sentinel in wait(running):
-                process, job, slot = running.pop(sentinel)
+                process, job, worker = running.pop(sentinel)
                 process.join()
-                free.append(slot)
+                free.append(worker)
                 yield job, process.exitcode == 0
     finally:
         held.close()

@@ -60,10 +60,10 @@ class Task:
 
 
 def run_on_slurm(
-    jobs: list[Job], out: Path, slots: int | None, settings: Sequence[str]
+    jobs: list[Job], out: Path, workers: int | None, settings: Sequence[str]
 ) -> Generator[tuple[Job, bool]]:
     """Submit the jobs now. The result gives each as it ends, and whether it succeeded."""
-    executor = _executor(out, settings, slots)
+    executor = _executor(out, settings, workers)
     try:
         tasks = [Task(job.options(out), job.log(out)) for job in jobs]
         submitted = dict(zip(executor.submit_array(tasks), jobs, strict=True))
@@ -87,8 +87,8 @@ def _endings(submitted: dict[Any, Job], out: Path) -> Generator[tuple[Job, bool]
             entry.cancel(check=False)
 
 
-def _executor(out: Path, settings: Sequence[str], slots: int | None) -> SlurmExecutor:
-    parameters: dict[str, Any] = DEFAULTS | ({"array_parallelism": slots} if slots else {})
+def _executor(out: Path, settings: Sequence[str], workers: int | None) -> SlurmExecutor:
+    parameters: dict[str, Any] = DEFAULTS | ({"array_parallelism": workers} if workers else {})
     for name, _, value in (setting.partition("=") for setting in settings):
         parameters[name] = int(value) if value.isdecimal() else value
     if not isinstance(parameters["time"], int):

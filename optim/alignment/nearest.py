@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..balancing import Heads, invertible_heads
 from ..discovery import find_gauges
-from ..discovery.probe import agree
+from ..discovery.generic import agree
 from ..discovery.trial import Trial, Weights
 from ..errors import GaugeError
 from ..isolation import Precision, isolated, standard_modes, unwrap
@@ -82,18 +82,20 @@ def align(
 
 def _output_on(trial: Trial, batch: Any) -> Callable[[Weights], Tensor]:
     """The main output, as log-probabilities if it is logits."""
-    probe = trial.probe
+    generic = trial.generic
 
     def output(weights: Weights) -> Tensor:
-        with isolated(probe.model), Precision(probe.dtype):
-            found = probe.outputs(_for_probe(trial, weights), batch)[0]
+        with isolated(generic.model), Precision(generic.dtype):
+            found = generic.outputs(_in_trial_precision(trial, weights), batch)[0]
         return found.cpu().double()
 
     return output
 
 
-def _for_probe(trial: Trial, weights: Weights) -> Weights:
-    return {tensor: value.to(tensor.device, trial.probe.dtype) for tensor, value in weights.items()}
+def _in_trial_precision(trial: Trial, weights: Weights) -> Weights:
+    return {
+        tensor: value.to(tensor.device, trial.generic.dtype) for tensor, value in weights.items()
+    }
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -105,7 +107,7 @@ def _weights_of(model: nn.Module, trial: Trial) -> Weights:
     values = _tensors(model)
     return {
         tensor: values[name].detach().cpu().to(torch.float64, copy=True)
-        for name, tensor in _tensors(trial.probe.model).items()
+        for name, tensor in _tensors(trial.generic.model).items()
         if tensor in trial.weights
     }
 
@@ -126,7 +128,8 @@ def _check_alike(model: nn.Module, reference: nn.Module) -> None:
 def _check_function(trial: Trial, weights: Weights) -> None:
     """Each symmetry held at random weights. This is the same test at the real ones."""
     found, expected = (
-        trial.probe.run(_for_probe(trial, values)) for values in (weights, {t: t for t in weights})
+        trial.generic.run(_in_trial_precision(trial, values))
+        for values in (weights, {t: t for t in weights})
     )
     if not agree(found, expected, max(AGREEMENT, 10 * trial.tolerance)):
         raise GaugeError("Aligning would change this model's output, so it cannot be aligned.")

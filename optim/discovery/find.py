@@ -13,8 +13,8 @@ from ..errors import GaugeError, GaugeWarning
 from ..gauges import ACTIONS, Gauge, Gauges
 from ..isolation import standard_modes, unwrap
 from ..layout import check_compatible
-from .gradient import best_probe
-from .probe import Probe
+from .generic import GenericModel
+from .gradient import best_generic_model
 
 PATIENCE = 3  # like candidates that may fail in a row before the rest are given up
 
@@ -86,14 +86,16 @@ def verify_gauges(
             raise GaugeError(f"{gauge} moves something that is not a trainable part of the model.")
     check_compatible(gauges)
     with standard_modes(model):
-        probe = best_probe(model, example_input, logits, dtype)[0]
-        if gauges and not probe.runs():
-            probe = best_probe(model, example_input, logits, torch.float32)[0]
-        if gauges and not probe.preserved_by(gauges):
-            false = next((gauge for gauge in gauges if not probe.preserved_by([gauge])), gauges[0])
-            names = ", ".join(probe.names[block.parameter] for block in false.blocks)
+        generic = best_generic_model(model, example_input, logits, dtype)[0]
+        if gauges and not generic.runs():
+            generic = best_generic_model(model, example_input, logits, torch.float32)[0]
+        if gauges and not generic.preserved_by(gauges):
+            false = next(
+                (gauge for gauge in gauges if not generic.preserved_by([gauge])), gauges[0]
+            )
+            names = ", ".join(generic.names[block.parameter] for block in false.blocks)
             raise GaugeError(f"The {false.kind} gauge on {names} changes the model's output.")
-    return Gauges(_calibrated(gauges, gain_size), probe.model)
+    return Gauges(_calibrated(gauges, gain_size), generic.model)
 
 
 def _calibrated(gauges: list[Gauge], gain_size: float | None) -> list[Gauge]:
@@ -106,22 +108,22 @@ def _calibrated(gauges: list[Gauge], gain_size: float | None) -> list[Gauge]:
 
 def _search(model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype) -> list[Gauge] | None:
     """The confirmed candidates, or None if the model runs in float32 but not in `dtype`."""
-    probe, candidates = _propose(model, inputs, logits, dtype)
-    return _confirm(probe, candidates) if probe.runs() else None
+    generic, candidates = _propose(model, inputs, logits, dtype)
+    return _confirm(generic, candidates) if generic.runs() else None
 
 
 def _propose(
     model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
-) -> tuple[Probe, list[Gauge]]:
+) -> tuple[GenericModel, list[Gauge]]:
     """Candidates in order of preference: a rotation goes before the scalings that overlap it."""
-    probe, gradient = best_probe(model, inputs, logits, dtype)
+    generic, gradient = best_generic_model(model, inputs, logits, dtype)
     found = [gauge for kind in ACTIONS for gauge in kind.propose(gradient)]
 
     # A layer that the example never exercised could read a gauge's channels unseen.
     widths = {size for parameter in gradient.unreached for size in parameter.shape}
     safe = [g for g in found if g.action.is_last or not any(b.channels in widths for b in g.blocks)]
     if len(safe) < len(found):
-        names = ", ".join(probe.names[parameter] for parameter in gradient.unreached[:3])
+        names = ", ".join(generic.names[parameter] for parameter in gradient.unreached[:3])
         warnings.warn(
             f"The example input does not exercise {len(gradient.unreached)} of the model's "
             f"matrices ({names}), so gauges that might involve them are left out. "
@@ -129,26 +131,26 @@ def _propose(
             GaugeWarning,
             stacklevel=4,
         )
-    return probe, safe
+    return generic, safe
 
 
-def _confirm(probe: Probe, candidates: Sequence[Gauge]) -> list[Gauge]:
+def _confirm(generic: GenericModel, candidates: Sequence[Gauge]) -> list[Gauge]:
     """The candidates that hold, in a number of trials that does not grow with depth."""
-    if not candidates or probe.preserved_by(candidates):
+    if not candidates or generic.preserved_by(candidates):
         return list(candidates)
     families: dict[tuple[str, ...], list[Gauge]] = defaultdict(list)
     for gauge in candidates:
-        names = (re.sub(r"\d+(?=\.)", "", probe.names[b.parameter]) for b in gauge.blocks)
+        names = (re.sub(r"\d+(?=\.)", "", generic.names[b.parameter]) for b in gauge.blocks)
         families[gauge.kind, *names].append(gauge)
 
     true: set[Gauge] = set()
     for family in families.values():
-        if len(family) > 1 and probe.preserved_by(family):
+        if len(family) > 1 and generic.preserved_by(family):
             true.update(family)
             continue
         failures = 0
         for gauge in family:
-            if failures < PATIENCE and probe.preserved_by([gauge]):
+            if failures < PATIENCE and generic.preserved_by([gauge]):
                 true.add(gauge)
                 failures = 0
             else:

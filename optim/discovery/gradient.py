@@ -18,8 +18,8 @@ from ..gauges import Block, Cut
 from ..gauges.member import Member
 from ..groups import expert_weights
 from ..isolation import Precision, isolated
+from .generic import GenericModel
 from .heads import HeadPair, find_head_pairs
-from .probe import Probe
 
 # Sizes of the stand-in weights, tried in turn: signals die in deep plain networks at the first,
 # and saturate in deep residual ones without norms.
@@ -67,7 +67,7 @@ class Layer:
 
 
 class Gradient:
-    """The weights and gradients of one probing pass, in float32.
+    """The weights and gradients of one pass of the generic model, in float32.
 
     Attributes:
         layers: The trainable layers that affect the output, in order of first use.
@@ -79,28 +79,28 @@ class Gradient:
         confirmed_exactly: Whether candidates will be tried in float64.
     """
 
-    def __init__(self, probe: Probe) -> None:
-        with isolated(probe.model):
-            weights = {p: w.requires_grad_() for p, w in probe.draw(torch.float32)}
-            frozen = {p: p.detach() for p in probe.names if p not in weights}
+    def __init__(self, generic: GenericModel) -> None:
+        with isolated(generic.model):
+            weights = {p: w.requires_grad_() for p, w in generic.draw(torch.float32)}
+            frozen = {p: p.detach() for p in generic.names if p not in weights}
             with _Usage(weights | frozen) as usage:
-                outputs = probe.outputs(weights | frozen)
+                outputs = generic.outputs(weights | frozen)
             self._grads = random_gradient(outputs, weights)
         self.classes = outputs[0].shape[-1] if outputs[0].ndim else 1
-        self.logits = probe.logits
-        self.confirmed_exactly = probe.dtype == torch.float64
+        self.logits = generic.logits
+        self.confirmed_exactly = generic.dtype == torch.float64
         self._weights = {p: weight.detach() for p, weight in weights.items()}
         self._signatures: dict[tuple[Tensor, int, int | None], Tensor] = {}
 
         effects = {p: self.effect(Block(p)) for p in self._grads}
         self._floor = SILENT * max(effects.values(), default=0.0)
         reached = {p for p, effect in effects.items() if effect > self._floor}
-        matrices = [p for p in probe.names if sum(size > 1 for size in p.shape) > 1]
+        matrices = [p for p in generic.names if sum(size > 1 for size in p.shape) > 1]
         self.unreached = [p for p in matrices if p not in (usage.ops if p in frozen else reached)]
         self.blown_up = not outputs[0].detach().abs().median() < LARGE_OUTPUT
         self.silent_matrices = sum(p in self._grads for p in self.unreached)
         ops = {parameter: op for parameter, op in usage.ops.items() if parameter in reached}
-        self.layers = _layers(probe, ops, self._grads)
+        self.layers = _layers(generic, ops, self._grads)
 
     @cached_property
     def head_pairs(self) -> list[HeadPair]:
@@ -151,20 +151,20 @@ def random_gradient(
     return {p: g.to_dense() for p, g in zip(leaves, grads, strict=True) if g is not None}
 
 
-def best_probe(
+def best_generic_model(
     model: nn.Module, inputs: Any, logits: bool, dtype: torch.dtype
-) -> tuple[Probe, Gradient]:
-    """The first probe under which every layer in use affects the output, or else the best."""
+) -> tuple[GenericModel, Gradient]:
+    """The first generic model in which every layer in use affects the output, or else the best."""
     faults = {}
     for gain in GAINS:
-        probe = Probe(model, inputs, logits, dtype, gain)
-        gradient = Gradient(probe)
-        faults[probe] = gradient.silent_matrices + gradient.blown_up
-        if not faults[probe]:
-            return probe, gradient
+        generic = GenericModel(model, inputs, logits, dtype, gain)
+        gradient = Gradient(generic)
+        faults[generic] = gradient.silent_matrices + gradient.blown_up
+        if not faults[generic]:
+            return generic, gradient
         del gradient
-    probe = min(faults, key=faults.__getitem__)
-    return probe, Gradient(probe)
+    generic = min(faults, key=faults.__getitem__)
+    return generic, Gradient(generic)
 
 
 class _Usage(Precision):
@@ -185,15 +185,17 @@ class _Usage(Precision):
         return result
 
 
-def _layers(probe: Probe, ops: Mapping[Tensor, str], trained: Iterable[Tensor]) -> list[Layer]:
-    by_name = {_plain_name(probe.names[parameter]): parameter for parameter in trained}
-    layers, stacked = [], expert_weights(probe.model)
+def _layers(
+    generic: GenericModel, ops: Mapping[Tensor, str], trained: Iterable[Tensor]
+) -> list[Layer]:
+    by_name = {_plain_name(generic.names[parameter]): parameter for parameter in trained}
+    layers, stacked = [], expert_weights(generic.model)
     for weight, op in ops.items():
-        owner, dot, leaf = _plain_name(probe.names[weight]).rpartition(".")
+        owner, dot, leaf = _plain_name(generic.names[weight]).rpartition(".")
         is_token = weight.ndim > 2 and weight.shape[:2].numel() == 1
         if "bias" in leaf or leaf.startswith("b_") or weight.ndim == 0 or is_token:
             continue
-        module = probe.model.get_submodule(owner)
+        module = generic.model.get_submodule(owner)
         transposed = isinstance(module, nn.Embedding) or op.startswith(_TRANSPOSED)
         out_axis = int(weight.ndim > 1 and transposed and not isinstance(module, nn.Linear))
         bias = by_name.get(owner + dot + leaf.replace("weight", "bias").replace("W_", "b_"))

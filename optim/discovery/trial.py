@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..isolation import Precision, isolated, standard_modes
-from .gradient import best_probe, random_gradient
-from .probe import AGREEMENT, agree
+from .generic import AGREEMENT, agree
+from .gradient import best_generic_model, random_gradient
 
 Weights = dict[Tensor, Tensor]  # a value for each parameter, and perhaps for some buffers
 Candidate = TypeVar("Candidate")
@@ -19,7 +19,7 @@ class Trial:
     """Runs a model in eval mode at random weights, in float64 if it can.
 
     Attributes:
-        probe: What runs the model.
+        generic: What runs the model.
         layers: Its trainable layers, in order of use.
         weights: The random weights, and the buffers that stand beside a parameter of their shape,
             as BatchNorm's statistics do.
@@ -28,18 +28,20 @@ class Trial:
 
     def __init__(self, model: nn.Module, example_input: Any, logits: bool) -> None:
         with standard_modes(model):
-            self.probe, gradient = best_probe(model, example_input, logits, torch.float64)
-            if not self.probe.runs():
-                self.probe, gradient = best_probe(model, example_input, logits, torch.float32)
-        self.layers, dtype = gradient.layers, self.probe.dtype
+            self.generic, gradient = best_generic_model(model, example_input, logits, torch.float64)
+            if not self.generic.runs():
+                self.generic, gradient = best_generic_model(
+                    model, example_input, logits, torch.float32
+                )
+        self.layers, dtype = gradient.layers, self.generic.dtype
         self.companions: dict[Tensor, Tensor] = {
             buffer: parameter
-            for module in self.probe.model.modules()
+            for module in self.generic.model.modules()
             for buffer in module.buffers(recurse=False)
             for parameter in module.parameters(recurse=False)
             if buffer.is_floating_point() and buffer.ndim == 1 and buffer.shape == parameter.shape
         }
-        self.weights = dict(self.probe.draw(dtype)) | {b: b.to(dtype) for b in self.companions}
+        self.weights = dict(self.generic.draw(dtype)) | {b: b.to(dtype) for b in self.companions}
         self.tolerance = AGREEMENT[dtype]
 
     def copy_of_weights(self) -> Weights:
@@ -47,11 +49,11 @@ class Trial:
 
     def same_function(self, moved: Weights) -> bool:
         """Whether `moved` gives the output that `weights` does."""
-        return agree(self.probe.run(moved), self._expected, self.tolerance)
+        return agree(self.generic.run(moved), self._expected, self.tolerance)
 
     @cached_property
     def _expected(self) -> list[Tensor]:
-        return self.probe.run(self.weights)
+        return self.generic.run(self.weights)
 
     def confirmed(
         self, candidates: Sequence[Candidate], move_: Callable[[Candidate, Weights], object]
@@ -70,9 +72,11 @@ class Trial:
 
     def gradient(self, weights: Weights) -> Weights:
         """Of a fixed random function of the output, for each parameter that affects it."""
-        model = self.probe.model
-        leaves = {p: weights[p].detach().requires_grad_() for p in self.probe.names if p in weights}
+        model = self.generic.model
+        leaves = {
+            p: weights[p].detach().requires_grad_() for p in self.generic.names if p in weights
+        }
         with isolated(model):
-            with Precision(self.probe.dtype):
-                outputs = self.probe.outputs(weights | leaves)
+            with Precision(self.generic.dtype):
+                outputs = self.generic.outputs(weights | leaves)
             return random_gradient(outputs, leaves)

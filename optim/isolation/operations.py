@@ -1,4 +1,4 @@
-"""How each of a model's operations is carried out while it is probed."""
+"""How each of a model's operations is carried out while it is measured."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

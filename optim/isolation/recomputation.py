@@ -53,7 +53,7 @@ def refuse_recomputation(output: Any) -> None:
         if "checkpoint" in (name := type(node).__name__).lower():
             raise GaugeError(
                 f"The model recomputes activations through its own {name.removesuffix('Backward')}"
-                ", which cannot be probed. Use torch.utils.checkpoint, or switch it off."
+                ", which cannot be measured. Use torch.utils.checkpoint, or switch it off."
             )
         seen.add(node)
         pending.extend(parent for parent, _ in node.next_functions)

@@ -19,7 +19,7 @@ AGREEMENT = {torch.float64: 1e-10, torch.float32: 1e-4}
 LARGEST_SCALE = {torch.float64: 1e4, torch.float32: 1e2}
 
 
-class Probe:
+class GenericModel:
     """Runs `model` on `inputs` with random stand-ins for its trainable parameters.
 
     Args:
@@ -81,7 +81,7 @@ class Probe:
         return [first.log_softmax(-1) if self.logits else first, *found.values()]
 
     def runs(self) -> bool:
-        """Whether the model runs in the probe's precision. In float32 it must."""
+        """Whether the model runs in its precision. In float32 it must."""
         try:
             self._prepare()
         except (RuntimeError, TypeError):  # no float64 kernel or device, or too little memory
@@ -109,7 +109,7 @@ class Probe:
         return True
 
     def run(self, stand_ins: Mapping[Tensor, Tensor], training: bool = False) -> list[Tensor]:
-        """`outputs` in the probe's precision, without a graph."""
+        """`outputs` in its precision, without a graph."""
         with isolated(self.model, training=training), torch.no_grad(), Precision(self.dtype):
             return self.outputs(stand_ins)
 
