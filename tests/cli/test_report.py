@@ -166,6 +166,15 @@ def test_of_many_variants_the_first_is_drawn_however_badly_it_does():
     assert Page("out").tables["settings"][0][1:] == [f"v{n}, lr=1" for n in range(8)]
 
 
+def test_the_figures_are_those_of_the_first_seed_that_has_any():
+    plant({("a", "1"): [{"val/loss": 1.0}] * 3})
+    for seed in (1, 2):
+        (folder := Path(f"out/a,lr=1,seed={seed}/figures")).mkdir()
+        (folder / f"of-{seed}.png").write_bytes(b"")
+    main(["report", "out"])
+    assert [name for name in Page("out").images() if name.startswith("of-")] == ["of-1"]
+
+
 @pytest.mark.figures
 def test_one_run_with_its_settings_and_figures_and_nothing_to_fetch():
     found = fit("synthetic-relu", "--fisher=null", "--drift=null")
