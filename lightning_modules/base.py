@@ -43,7 +43,7 @@ class GaugedModule(LightningModule, ABC):
         loss_dtype: The precision of the softmax. In float32 it saturates once the training set is
             memorised, which changes when grokking happens.
         compile: Whether to train the network through `torch.compile`. With `step`, the loss and a
-            DDC optimizer are compiled too, and one GPU replays them all as CUDA graphs.
+            DDC optimizer are compiled too, and one GPU replays the passes as CUDA graphs.
         embedding_lr_factor: Multiplies the rate of embeddings and heads, under any optimizer.
 
     Attributes:
@@ -163,7 +163,7 @@ class GaugedModule(LightningModule, ABC):
                 optimizer.gauges = self.symmetries.only(*self._kinds) if self._kinds else []
             optimizer.share_work = self.trainer.world_size > 1
             if self._compile == "step":
-                compile_step_(self.trainer, optimizer)
+                compile_step_(optimizer)
             if clip := self.trainer.gradient_clip_val:
                 if self.trainer.gradient_clip_algorithm == "value":
                     raise ModelError("Clipping by value breaks every gauge; clip by norm.")

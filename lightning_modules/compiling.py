@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from ..optim import DDC
 from .means import Scores
 
 
@@ -17,7 +16,8 @@ def compiled_score(trainer: Trainer, score: Callable[[Any], Scores]) -> Callable
 
     A replay overwrites the last one's gradients, which accumulation and DDP would still need.
     """
-    graphed = _on_one_gpu(trainer) and trainer.accumulate_grad_batches == 1
+    alone = trainer.world_size == trainer.accumulate_grad_batches == 1
+    graphed = alone and trainer.strategy.root_device.type == "cuda"
     compiled = torch.compile(score, mode="reduce-overhead" if graphed else None)
 
     def run(batch: Any) -> Scores:
@@ -27,11 +27,8 @@ def compiled_score(trainer: Trainer, score: Callable[[Any], Scores]) -> Callable
     return run
 
 
-def compile_step_(trainer: Trainer, optimizer: DDC) -> None:
-    """Replay or compile the optimizer's own work, and leave Lightning's closure outside of it."""
-    if _on_one_gpu(trainer):
-        optimizer.cuda_graph = True
-        return
+def compile_step_(optimizer: Optimizer) -> None:
+    """Compile the optimizer's own work, and leave Lightning's closure outside of it."""
     compiled = torch.compile(optimizer.step)
 
     def step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,7 +37,3 @@ def compile_step_(trainer: Trainer, optimizer: DDC) -> None:
         return loss
 
     vars(optimizer)["step"] = MethodType(step, optimizer)  # a schedule expects a method
-
-
-def _on_one_gpu(trainer: Trainer) -> bool:
-    return trainer.world_size == 1 and trainer.strategy.root_device.type == "cuda"

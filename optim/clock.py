@@ -33,10 +33,6 @@ class Clock:
         """Whether the rule is to be refreshed at this step, even if the frame is not."""
         return self.runs and self.count <= self.rule.early_refreshes
 
-    def constants(self) -> dict[str, object]:
-        """The settings as a CUDA graph takes them: a tensor by its address, the rest by value."""
-        return {name: _constant(value) for name, value in self.settings.items()}
-
     def tick(self) -> None:
         self.count += self.runs
         self.step.fill_(self.count)
@@ -50,9 +46,3 @@ class Clock:
             self._lr.fill_(float(lr))
         self.settings.update(self._group, **self._fixed)
         del self.settings["params"]
-
-
-def _constant(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.tolist() if value.is_cpu else value.data_ptr()
-    return [*map(_constant, value)] if isinstance(value, list | tuple) else value

@@ -41,8 +41,6 @@ class DDC(Optimizer):
             above what bfloat16 round-off leaves.
         share_work: Under DDP, have the ranks divide the matrix rules and the refreshes.
             Every rank of the default process group must then step the same model.
-        cuda_graph: Replay the step as a CUDA graph, which takes memory for a copy of the gradients.
-            It applies on one GPU, under `vertical="frozen"` and without `share_work`.
     """
 
     rule: ClassVar[Rule]
@@ -60,7 +58,6 @@ class DDC(Optimizer):
         max_grad_norm: float | None = None,
         tolerance: float = 0.05,
         share_work: bool = False,
-        cuda_graph: bool = False,
     ) -> None:
         check_choice("rotation", rotation, get_args(Construction))
         check_choice("scale_step", scale_step, get_args(ScaleStep))
@@ -71,7 +68,7 @@ class DDC(Optimizer):
         self.options = Options(rotation, scale_step, vertical, refresh_every)
         self.max_grad_norm = max_grad_norm
         self.tolerance = tolerance
-        self.share_work, self.cuda_graph = share_work, cuda_graph
+        self.share_work = share_work
         if old := [name for name in ("descend_", "whiten") if hasattr(self, name)]:
             raise GaugeError(f"{type(self).__name__} defines {old[0]}; give it a `Rule` instead.")
         self._warned = False
@@ -120,10 +117,7 @@ class DDC(Optimizer):
             loss = closure() if closure else None
         plan, device_type, max_grad_norm = self._prepare_eagerly(self)
         with torch.autocast(device_type, enabled=False), self._sharing():
-            if self.cuda_graph and not self.share_work and plan.can_replay:
-                plan.replay(max_grad_norm)
-            else:
-                plan.step(max_grad_norm)
+            plan.step(max_grad_norm)
         return loss
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -146,8 +140,7 @@ class DDC(Optimizer):
         self.state.update(entries)
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ["options", "max_grad_norm", "tolerance", "share_work", "cuda_graph"]
-        names += ["_warned", "_gauges"]
+        names = ("options", "max_grad_norm", "tolerance", "share_work", "_warned", "_gauges")
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -17,7 +16,6 @@ from .errors import GaugeError, GaugeWarning
 from .gauges import Action, Block, Gauge
 from .layout import stacks
 from .migration import is_format_1, upgrade_
-from .replay import Replay
 from .rule import Rule
 from .sharing import arrived
 from .state import OptimizerState, StackState, recut_
@@ -46,9 +44,6 @@ class Plan:
     """The stacks of the parameters that have gradients. Building it is the set-up.
 
     It holds no state of its own, and is rebuilt whenever its assumptions change.
-
-    Attributes:
-        can_replay: Whether its step stays on one GPU, so that a CUDA graph can capture it.
     """
 
     def __init__(
@@ -61,9 +56,6 @@ class Plan:
     ) -> None:
         self._options, self._clocks = options, dict[Hashable, Clock]()
         self._suspects: set[Action] = set()
-        self._parameters, self._replay = list(groups), Replay()
-        device, *others = {parameter.device for parameter in groups}
-        self.can_replay = device.type == "cuda" and not others and options.vertical == "frozen"
 
         def clock_key(piece: Block) -> Hashable:
             p, count = piece.parameter, state.get(piece.parameter, {}).get("step", 0)
@@ -144,12 +136,6 @@ class Plan:
         clip = self._clip(max_grad_norm)
         for stepper in self._steppers:
             stepper.step_(clip if clip is None else clip.to(stepper.clocks[0].step.device))
-
-    def replay(self, max_grad_norm: float | None) -> None:
-        """`step`, as a CUDA graph."""
-        if self._steppers:
-            settings = max_grad_norm, [clock.constants() for clock in self._clocks.values()]
-            self._replay.run(partial(self.step, max_grad_norm), self._parameters, settings)
 
     def _drop_blurred_gradients(self) -> None:
         """From a tiny head, the first step trains the head alone, as it does from a zero one."""

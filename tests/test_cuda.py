@@ -1,6 +1,5 @@
 """The commands on a real GPU. Without one, `test_simulated_device` checks what it can."""
 
-import copy
 import json
 import os
 import socket
@@ -13,18 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from architectures import ARCHITECTURES, KINDS
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import move_data_to_device
 from runs import CONFIGS, finish, fit, small, start, summary, weights
-from twins import TARGETS, TOKENS, transformer
 
-from gaugelab import optim
 from gaugelab.callbacks import ScheduledCallback
 from gaugelab.cli import load_run
 from gaugelab.cli.main import main
-from gaugelab.optim import find_gauges, param_groups
+from gaugelab.optim import find_gauges
 from gaugelab.optim.linalg import eigh
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -125,42 +121,6 @@ def test_in_float64_it_trains_and_measures_as_the_host_does(config):
     assert {tag: found[tag] for tag in tags} == pytest.approx(
         {tag: expected[tag] for tag in tags}, rel=1e-4, abs=1e-7
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        *((name, {}) for name in OPTIMIZERS),
-        *(("DDCAdam", {"rotation": r}) for r in ("head_matrix", "head_scalar", "body_frame_topk")),
-        ("DDCAdam", {"scale_step": "log_norm"}),
-    ],
-)
-def test_a_replayed_step_is_the_eager_one_while_settings_change(monkeypatch, name, options):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
-    eager, x, y = transformer().float().cuda(), TOKENS.cuda(), TARGETS.cuda()
-    models = eager, copy.deepcopy(eager)
-    optimizers = [
-        getattr(optim, name)(
-            param_groups(model),
-            find_gauges(model, x[:2], logits=True),
-            max_grad_norm=0.5,
-            cuda_graph=model is not eager,
-            **options,
-        )
-        for model in models
-    ]
-    for step in range(25):
-        grads = torch.autograd.grad(F.cross_entropy(eager(x), y), [*eager.parameters()])
-        for model, optimizer in zip(models, optimizers, strict=True):
-            for parameter, grad in zip(model.parameters(), grads, strict=True):
-                parameter.grad = grad.clone()
-                if step == 17:
-                    parameter.data = parameter.data.clone()
-            optimizer.param_groups[0].update(lr=1e-2 / (1 + step), weight_decay=0.1 * (step > 12))
-            optimizer.step()
-    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
-    assert len(replays) == 25 - 3
 
 
 @pytest.mark.parametrize("size", [32, 64, 200, 600])
