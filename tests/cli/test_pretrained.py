@@ -49,7 +49,7 @@ def test_it_starts_as_the_named_model_and_its_export_needs_no_gaugelab(model_typ
     tiny_language_model("tiny-lm", model_type, torch.bfloat16)
     original = AutoModelForCausalLM.from_pretrained("tiny-lm", dtype=torch.float32)
     lora = f"--model.lora_rank={json.dumps(rank)}"
-    found = fit("hf-lm", lora, "--model.optimizer.lr=0.03", "--snapshots.every=6")
+    found = fit("hf-lm", lora, "--model.optimizer.lr=0.03", "--snapshots.every=9", steps=9)
     assert not [str(warning.message) for warning in recwarn]
     assert found["fisher/lambda_max"] > 0
     assert found["gauge/rotation/drift"] < 1e-2
