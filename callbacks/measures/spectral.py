@@ -1,5 +1,7 @@
 """How sparse an embedding, a layer of neurons or a table of logits is in a Fourier basis."""
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -65,7 +67,7 @@ class NeuronTuning:
     def __init__(self, group: Cycles) -> None:
         self._group = group
         self._counts = torch.zeros(4, len(group), dtype=torch.float64)
-        self._sums = self._squares = torch.zeros((), dtype=torch.float64)
+        self._sums = self._squares = torch.zeros(0)  # the first chunk gives their shape and device
 
     def add(self, a: Tensor, b: Tensor, activations: Tensor) -> None:
         """Take in tokens a and b, [pairs], and the neurons' activations, [pairs, neurons]."""
@@ -75,24 +77,26 @@ class NeuronTuning:
             a, b, activations = a[inside], b[inside], activations[inside]
         activations = activations.double()
         classes = torch.stack([a, b, group.combine(a, b), group.combine(a, b, -1)])
-        sums = activations.new_zeros(4, len(group), activations.shape[1])
-        for total, counts, index in zip(sums, self._counts, classes, strict=True):
+        if not self._sums.numel():
+            self._sums = activations.new_zeros(4, len(group), activations.shape[1])
+            self._squares = activations.new_zeros(activations.shape[1])
+        for total, counts, index in zip(self._sums, self._counts, classes, strict=True):
             total.index_add_(0, index, activations)
             counts += index.bincount(minlength=len(group)).cpu()
-        self._sums = self._sums + sums.cpu()
-        self._squares = self._squares + activations.square().sum(0).cpu()
+        self._squares += activations.square().sum(0)
 
     def result(self) -> tuple[Tensor, Tensor]:
         """Each neuron's best frequency, and that frequency's share of its variance."""
         group, pairs = self._group, self._counts[0].sum()
-        mean = self._sums[0].sum(0) / pairs
-        centred = self._sums - self._counts[..., None] * mean
+        sums, squares = self._sums.cpu(), self._squares.cpu()
+        mean = sums[0].sum(0) / pairs
+        centred = sums - self._counts[..., None] * mean
         by_a, by_b, by_sum, by_difference = (group.energies(part) for part in centred)
         distinct = group.negatives[group.frequencies] != group.frequencies  # else a - b is a + b
         energy = (by_a + by_b + by_sum + by_difference * distinct[:, None]) / len(group)
-        variance = self._squares - pairs * mean.square()
+        variance = squares - pairs * mean.square()
         best, index = energy.max(0)
-        varies = variance > 1e-12 * self._squares
+        varies = variance > 1e-12 * squares
         return group.frequencies[index], torch.where(varies, best / variance, 0)
 
 
@@ -106,18 +110,20 @@ class KeyLogits:
     def __init__(self, group: Group, frequencies: Tensor) -> None:
         self._group, self._frequencies = group, frequencies
         self._counts = torch.zeros(len(group), 1)
-        self._sums = torch.zeros((), dtype=torch.float64)
+        self._sums = torch.zeros(0)  # the first chunk gives their shape and device
 
     def add(self, logits: Tensor, targets: Tensor) -> None:
         answers = self._group.positions(targets)
-        logits, answers = logits[answers >= 0].double(), answers[answers >= 0]
-        sums = logits.new_zeros(len(self._group), logits.shape[1]).index_add_(0, answers, logits)
-        self._sums = self._sums + sums.cpu()
+        if not (inside := answers >= 0).all():
+            logits, answers = logits[inside], answers[inside]
+        if not self._sums.numel():
+            self._sums = logits.new_zeros(len(self._group), logits.shape[1], dtype=torch.float64)
+        self._sums.index_add_(0, answers, logits.double())
         self._counts += answers.bincount(minlength=len(self._group)).cpu()[:, None]
 
     def restricted_loss(self) -> float:
         """The loss over the table with only the constant and the key terms kept."""
-        logits = self._key_terms() + self._sums.sum(0) / self._counts.sum()
+        logits = self._key_terms + self._sums.sum(0).cpu() / self._counts.sum()
         losses = F.cross_entropy(logits, self._group.tokens.flatten(), reduction="none")
         return float(losses @ self._counts[:, 0].double() / self._counts.sum())
 
@@ -125,8 +131,9 @@ class KeyLogits:
         """The loss of each given pair with the key terms taken out."""
         answers = self._group.positions(targets)
         inside = answers >= 0
-        key_terms = self._key_terms().to(logits.device)[answers[inside]]
+        key_terms = self._key_terms.to(logits.device)[answers[inside]]
         return F.cross_entropy(logits[inside] - key_terms, targets[inside], reduction="none")
 
+    @cached_property
     def _key_terms(self) -> Tensor:
-        return self._group.keep(self._sums / self._counts.clamp_min(1), self._frequencies)
+        return self._group.keep(self._sums.cpu() / self._counts.clamp_min(1), self._frequencies)
