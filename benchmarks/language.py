@@ -40,6 +40,7 @@ def tokenising(megabytes: int = 20) -> None:
                     remove_columns="text",
                 )
                 counts["peer"] = sum(len(chunk.flatten()) for chunk in ids.data["input_ids"].chunks)
+            os.putenv("TOKENIZERS_PARALLELISM", "true")  # several processes leave it off for good
 
         def ours() -> None:
             with tempfile.TemporaryDirectory() as cache:
