@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from timing import DEVICE, race
 
-from gaugelab.callbacks import fisher_spectrum
+from gaugelab.callbacks import fisher_spectrum, layer_spectra
 from gaugelab.cli import load_run
 from gaugelab.cli.main import main
 from gaugelab.cli.sweeps.index import read_runs, write_index
@@ -100,6 +100,7 @@ def gpt2_size() -> None:
         "forward and backward, 128 tokens": backward,
         "find_gauges": lambda: gauges.extend(find_gauges(model, tokens[:, :8], logits=True)),
         "fisher_spectrum, top 1": partial(fisher_spectrum, model, tokens, top_k=1, trace_samples=2),
+        "layer_spectra": partial(layer_spectra, model, tokens),
     }
     race("GPT-2's size, 163 million parameters", work, rounds=0)
     optimizers = {"AdamW": torch.optim.AdamW(model.parameters(), lr=1e-9)}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...optim import Gauge, canonical_weights
 from ...optim.isolation import Precision, isolated, unwrap
 from ..errors import MeasurementWarning
 from .probe import Chunk, Likelihood, OutputCurvature, ProbeBatch, output_of
+from .second_moment import SecondMoment, falling_eigenvalues
 
 MAX_WIDTH = 4096  # a wider layer, such as a head over a vocabulary, is left out
 NOT_LINEAR = "not used as a linear layer"
@@ -164,13 +164,11 @@ def _accumulate(
 
 
 class _Moments:
-    """One layer's second moments so far. They have one shape on every rank, called or not."""
+    """One layer's second moments so far. Every rank has them, whether it calls the layer or not."""
 
     def __init__(self, module: nn.Module, fan_in: int, fan_out: int, device: torch.device) -> None:
-        self.module, self._fan_in, self._fan_out = module, fan_in, fan_out
-        like = torch.zeros((), dtype=torch.float64, device=device)
-        self._inputs = like.new_zeros(fan_in + 1, fan_in + 1)  # with the sums and the count
-        self._gradients = like.new_zeros(fan_out, fan_out)
+        self.module, self._fan_in, self._fan_out, self._device = module, fan_in, fan_out, device
+        self._inputs, self._gradients = SecondMoment(fan_in, device), SecondMoment(fan_out, device)
         self._weight: Tensor | None = None
         self._irregular = self._differentiated = False
 
@@ -191,38 +189,34 @@ class _Moments:
         self._weight, rows = weight.detach(), rows.detach()
         if mask is not None and mask.shape == rows.shape[:-1]:
             rows = rows[mask.to(rows.device)]
-        self._inputs += _gram(F.pad(rows, (0, 1), value=1)).to(self._inputs)
+        self._inputs.add(rows)
         return torch.is_grad_enabled()
 
     def add_gradients(self, delta: Tensor) -> None:
-        self._gradients += _gram(delta).to(self._gradients)
+        self._gradients.add(delta)
         self._differentiated = True
 
     def spectra(self, batch: ProbeBatch) -> LayerSpectra | str:
         """The spectra over all ranks, or why there are none."""
         flags = [self._irregular, self._differentiated, self._weight is not None]
-        irregular, differentiated, ranks = batch.total_(self._inputs.new_tensor(flags)).tolist()
-        moments, gradients = batch.total_(self._inputs), batch.total_(self._gradients)
+        flags = torch.tensor(flags, dtype=torch.float64, device=self._device)
+        irregular, differentiated, ranks = batch.total_(flags).tolist()
+        for moment in (self._inputs, self._gradients):
+            moment.add_other_ranks(batch)
         if irregular:
             return "its weight, input or output is not a linear layer's"
-        if not (count := moments[-1, -1]):
+        if not (count := self._inputs.count):
             return "not called on any row of the probe"
         if not differentiated:
             return "no gradient reaches it"
-        gram = moments.new_zeros(2 * [min(self._fan_in, self._fan_out)])
+        gram = flags.new_zeros(2 * [min(self._fan_in, self._fan_out)])
         if (weight := self._weight) is not None:
-            gram += _gram(weight if len(weight) >= weight.shape[1] else weight.T).to(gram)
-        mean = moments[-1, :-1] / count
+            tall = weight if len(weight) >= weight.shape[1] else weight.T
+            gram += (tall.T @ tall).to(gram)
+        weights = falling_eigenvalues(batch.total_(gram) / ranks)
+        fisher = self._gradients.eigenvalues(centred=False)
         # Centred, so that a LayerNorm's lost direction is a structural zero whatever its bias.
-        covariance = moments[:-1, :-1] / count - mean.outer(mean)
-        matrices = (gradients / count, covariance, batch.total_(gram) / ranks)
-        if not all(matrix.isfinite().all() for matrix in matrices):
+        activations = self._inputs.eigenvalues(centred=True)
+        if fisher is None or activations is None or weights is None:
             return "its values are not finite"
-        return LayerSpectra(
-            *(torch.linalg.eigvalsh(m).flip(0).clamp_min(0).cpu() for m in matrices)
-        )
-
-
-def _gram(rows: Tensor) -> Tensor:
-    rows = rows.reshape(-1, rows.shape[-1])
-    return rows.T @ rows
+        return LayerSpectra(fisher / count, activations / count, weights)

@@ -94,6 +94,24 @@ def test_a_layers_factor_is_the_fisher_of_its_bias():
     torch.testing.assert_close(sampled[:3], expected[:3], rtol=0.05, atol=0)
 
 
+@pytest.mark.parametrize("chunk_size", [1, 2, 5])
+def test_a_layer_that_is_wider_than_its_probe_is_decomposed_at_the_probes_size(
+    chunk_size, monkeypatch
+):
+    model = nn.Sequential(nn.Linear(3, 200), nn.Tanh(), nn.Linear(200, 4)).double()
+    x, sizes, eigvalsh = torch.randn(5, 3, dtype=torch.float64), [], torch.linalg.eigvalsh
+    monkeypatch.setattr(torch.linalg, "eigvalsh", lambda m: sizes.append(len(m)) or eigvalsh(m))
+    found = layer_spectra(model, x, chunk_size=chunk_size)
+    assert max(sizes) <= 5 * 4  # a row for each sample and class
+
+    hidden = model[:2](x).detach()
+    torch.testing.assert_close(found["2"].activations, eigvalsh(hidden.T.cov(correction=0)).flip(0))
+    p, jacobians = model(x).detach().softmax(1), model[2].weight * (1 - hidden[:, None] ** 2)
+    curvature = torch.diag_embed(p) - p[:, :, None] * p[:, None]
+    factor = (jacobians.mT @ curvature @ jacobians).mean(0).detach()
+    torch.testing.assert_close(found["0"].fisher, eigvalsh(factor).flip(0))
+
+
 def test_the_tuned_transformer_is_measured_by_its_plain_path():
     model = transformer()
     tuned = layer_spectra(model, TOKENS)
