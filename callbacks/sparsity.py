@@ -26,6 +26,7 @@ from .protocols import Neurons, Table, chunks, data_of, require, whole_table
 from .scheduled import ScheduledCallback
 
 SHOWN_NEURONS = 4
+CORNER = 40  # tokens along each side of a neuron's map
 
 
 class SpectralSparsity(ScheduledCallback):
@@ -149,13 +150,15 @@ class SpectralSparsity(ScheduledCallback):
 
         shown = self._typical_neurons()
         maps = torch.full((len(shown), len(group), len(group)), torch.nan)
-        for tokens, _ in whole_table(table, module.device):
-            a, b = group.positions(tokens[:, :2].cpu()).T
-            inside = (a >= 0) & (b >= 0)
-            neurons = model.logits_and_neurons(tokens)[1][:, shown].float().cpu()
-            maps[:, a[inside], b[inside]] = neurons[inside].T
+        # The figure has only a corner of the table, in the group's order and in the numerical one.
+        order = group.tokens.flatten()
+        visible = torch.cat([order[:CORNER], order.sort().values[:CORNER]]).to(module.device)
+        pairs = whole_table(table, module.device)
+        tokens = torch.cat([x[torch.isin(x[:, :2], visible).all(1)] for x, _ in pairs])
+        a, b = group.positions(tokens[:, :2].cpu()).T
+        maps[:, a, b] = model.logits_and_neurons(tokens)[1][:, shown].float().cpu().T
         titles = [f"neuron {n}: $k$ = {self._best[n]}, {self._shares[n]:.0%}" for n in shown]
-        yield "neurons", figures.neuron_maps(maps, group, titles, label)
+        yield "neurons", figures.neuron_maps(maps, group, titles, label, CORNER)
 
     def _typical_neurons(self) -> list[int]:
         """For each of the commonest frequencies, the neuron with the median tuning."""

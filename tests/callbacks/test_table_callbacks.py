@@ -55,6 +55,19 @@ def test_the_circuit_is_measured_on_every_pair_once():
         assert restricted_loss(data) == pytest.approx(expected, rel=1e-6)
 
 
+def test_the_neurons_maps_show_their_activations_in_both_orders():
+    module, callback = Grokking(102, 3, 101, TransformerConfig(width=8)), SpectralSparsity()
+    trainer, _ = measured(callback, ModularTable(101), module)
+    with torch.no_grad():
+        axes = dict(callback.figures(trainer, module))["neurons"].axes
+    neuron = int(axes[0].get_title().split()[1].rstrip(":"))
+    powers = [pow(2, exponent, 101) for exponent in range(40)]
+    for axis, residues in ((axes[0], range(1, 41)), (axes[len(axes) // 2], powers)):
+        tokens = torch.tensor([[a, b, 101] for a in residues for b in residues])
+        expected = module.logits_and_neurons(tokens)[1][:, neuron].view(40, 40)
+        torch.testing.assert_close(torch.tensor(axis.images[0].get_array().data), expected.detach())
+
+
 def test_without_a_test_split_there_is_no_accuracy_beyond_the_range():
     class Rowed(Grokking):
         row_names, factor_rows = ("a", "b", "="), (True, True, False)
