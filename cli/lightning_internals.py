@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
 
@@ -21,6 +22,11 @@ def keep_counts_whole() -> None:
     for name, hint in hints.items():
         if set(get_args(hint)) == {int, float, type(None)}:
             hints[name] = int | float | None
+
+
+def take_hyperparameters_from_(cli: LightningCLI, settings: dict[str, Any]) -> None:
+    """Or Lightning would validate and write out the whole config once more, to read them back."""
+    cli.config_dump = settings
 
 
 def is_first_process() -> bool:

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,7 @@ from .errors import RunError
 
 
 def load_yaml(text: str) -> Any:
-    reader = YAML(typ="safe", pure=True)
-    reader.Composer, reader.Constructor = _UniqueKeys, _DatesAsText
-    return reader.load(text)
+    return deepcopy(_parsed(text))
 
 
 def find_file(name: str, shipped: Path, beside: Path = Path()) -> Path:
@@ -77,6 +77,14 @@ def refuse_repeated_options(settings: dict[str, Any], where: str) -> None:
     for name, count in Counter(name for name, _ in by_option(settings)).items():
         if count > 1:
             raise RunError(f"{where} sets {name} twice.")
+
+
+@lru_cache(maxsize=4096)
+def _parsed(text: str) -> Any:
+    """The reader is pure Python, and a command meets each part of its settings many times."""
+    reader = YAML(typ="safe", pure=True)
+    reader.Composer, reader.Constructor = _UniqueKeys, _DatesAsText
+    return reader.load(text)
 
 
 class _UniqueKeys(Composer):

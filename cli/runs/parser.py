@@ -21,7 +21,7 @@ from ruamel.yaml import YAMLError
 from ... import callbacks, configs, lightning_modules  # noqa: F401  (for bare class names)
 from ...datamodules import MODEL_ARGUMENTS
 from ..errors import RunError
-from ..lightning_internals import keep_counts_whole
+from ..lightning_internals import keep_counts_whole, take_hyperparameters_from_
 from ..mistakes import unwrapping_mistakes
 from ..snapshots import Snapshots
 from ..yaml_files import config_files, find_file, load_yaml
@@ -202,9 +202,10 @@ class Parser(LightningCLI):
         config["run_dir"] = config["ckpt_path"] = config["replay_dir"] = None
         config.pop("extends")
         config.pop("figures")
-        return self.parser.dump(config, skip_none=False, format="yaml")
+        return self.parser.dump(config, skip_none=False, skip_validation=True, format="yaml")
 
     def _instantiate(self, config: Namespace) -> Namespace:
+        take_hyperparameters_from_(self, load_yaml(self.settings))
         with unwrapping_mistakes():
             return self.parser.instantiate_classes(config)  # pyright: ignore[reportReturnType]
 

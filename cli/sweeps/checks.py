@@ -67,13 +67,21 @@ def _check_grid_point(cli: Parser, job: Job, settings: str) -> None:
     if resolved["seed_everything"] != int(job.labels["seed"]):
         raise RunError("The command line cannot set the seed: list the seeds under `seeds`.")
     finds_rate = "LearningRateFinder" in str(resolved["trainer.callbacks"])
+    options = []
     for key, value in job.labels.items():
         if key in ("variant", "seed", "config") or key.endswith("+") or "{seed}" in value:
             continue
         if finds_rate and key.endswith(".lr"):
             raise RunError(f"LearningRateFinder would replace the grid's {key}.")
-        if Identity(cli.resolve([*as_config(settings), f"--{key}={value}"])).options != resolved:
+        options.append(f"--{key}={value}")
+
+    def changes(*given: str) -> bool:
+        return Identity(cli.resolve([*as_config(settings), *given])).options != resolved
+
+    # All at once, and backwards, so that an option comes after any other that overlaid it.
+    if options and changes(*reversed(options)):
+        for option in filter(changes, options):
             raise RunError(
-                f"The grid's {key}={value} is overlaid by a later option, on the command line or "
-                "in the grid, so the label would be false."
+                f"The grid's {option.removeprefix('--')} is overlaid by a later option, on the "
+                "command line or in the grid, so the label would be false."
             )
