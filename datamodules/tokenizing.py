@@ -15,10 +15,10 @@ from filelock import FileLock
 from .errors import DataError
 from .tokens import TokenFile, id_dtype
 
-CHUNK = 2**16  # characters that one thread tokenises at a time
+CHUNK = 2**14  # characters that one thread tokenises at a time; more are slower
 MARGIN = 2**10  # characters on each side of a chunk that its tokens may depend on
-_CHUNKS_AT_ONCE = 16
-_VERSION = 1  # names the caches: raise it whenever a text's ids would change
+_CHUNKS_AT_ONCE = 64
+_VERSION = 2  # names the caches: raise it whenever a text's ids would change
 
 
 class Tokenizer:

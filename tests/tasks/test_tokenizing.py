@@ -77,6 +77,7 @@ def test_it_tokenises_once_and_again_only_for_another_text_tokenizer_or_a_damage
 def test_memory_does_not_grow_with_the_text(monkeypatch):
     trained_tokenizer().save_pretrained("tokens")
     monkeypatch.setattr(tokenizing, "CHUNK", 2048)
+    monkeypatch.setattr(tokenizing, "_CHUNKS_AT_ONCE", 16)  # both texts are then many batches
     monkeypatch.setattr("gaugelab.datamodules.tokens._CHUNK", 2048)
     peaks = []
     for copies in (200, 900):
