@@ -1,5 +1,5 @@
 # a^b mod 113 with two layers: the Discrete-Log Clock paper's tentative extension
-extends: clock
+extends: clock-long
 data:
   init_args:
     operation: pow
@@ -16,5 +16,4 @@ model:
         betas: [0.9, 0.98]
         weight_decay: 0.3
 trainer:
-  max_steps: 2000
   val_check_interval: 100

@@ -4,11 +4,9 @@ model:
   init_args:
     optimizer:
       init_args:
-        lr: 1.0e-2
         weight_decay: 1.0
     schedule:
       init_args:
-        warmup_steps: 20
         decay_fraction: 0
 trainer:
   max_steps: 600

@@ -17,16 +17,16 @@ model:
     optimizer:
       class_path: gaugelab.optim.DDCAdam
       init_args:
-        lr: 5.0e-3
+        lr: 1.0e-2
         betas: [0.9, 0.98]
-        weight_decay: 2.0
+        weight_decay: 1.5
     schedule:
       class_path: gaugelab.optim.WarmupDecay
       init_args:
-        warmup_steps: 50
+        warmup_steps: 20
         decay_fraction: 0.5
 trainer:
-  max_steps: 2000
+  max_steps: 700
   val_check_interval: 50
   log_every_n_steps: 10
 drift:

@@ -1,5 +1,5 @@
 # The learning coefficient through memorisation and grokking, on multiplication mod 59
-extends: clock
+extends: clock-long
 data:
   init_args:
     modulus: 59
@@ -12,8 +12,6 @@ model:
       init_args:
         lr: 3.0e-3
         weight_decay: 1.0
-trainer:
-  max_steps: 2000
 llc:
   every: 250
   steps: 400

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,10 @@ from gaugelab.callbacks import scheduled
 from gaugelab.cli.runs import adapters, record
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the libraries' millions of objects
 
 
 @pytest.fixture(autouse=True)

@@ -176,6 +176,7 @@ assert all(0 < estimate.error < estimate.mean for estimate in estimates.values()
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 5
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_sweep_that_branch():
     shrunk = [*small("clock", steps=600)[3:], "--fisher=null", "--trainer.val_check_interval=200"]
     page = "docs/branches.md"

@@ -14,7 +14,7 @@ from twins import gauges_of, transformer
 from gaugelab.cli import load_run
 
 ORDINARY = 5  # the step after DDCKronMuon's early refreshes, and before the last
-QUICK = ("clock", "jepa-mlp", "ordinal")
+QUICK = ("clock", "ordinal")
 # An operation costs the simulator far more than the CPU.
 SMALLER = {
     "lm": ["--model.transformer.width=48", "--model.transformer.depth=2"],

@@ -1,5 +1,5 @@
 # The clock on ten primes from 59 to 113; half the table, which the smallest ones need
-config: clock
+config: clock-long
 seeds: [100]
 options: {data.train_fraction: 0.5, model.optimizer.weight_decay: 1.0, drift: null, fisher: null, snapshots: null}
 grid:

@@ -1,3 +1,3 @@
 # The clock on ten seeds that its recipe was not tuned on
 config: clock
-seeds: [100, 101, 102, 103, 104, 105, 106, 107, 108, 109]
+seeds: [200, 201, 202, 203, 204, 205, 206, 207, 208, 209]

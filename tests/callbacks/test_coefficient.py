@@ -128,6 +128,7 @@ def test_a_noisy_batch_at_the_end_of_a_stage_is_not_taken_for_divergence():
     assert found.step_size > 1e-3
 
 
+@pytest.mark.slow
 def test_linear_twins_agree_though_their_layers_differ_by_invertible_matrices():
     model, inputs, targets = network((8, 12, 6, 9), 3)
     twin = unbalance_(copy.deepcopy(model), spread=1.5)
@@ -160,6 +161,7 @@ def test_weights_that_are_no_minimum_get_no_number(place, samples):
     assert "no minimum" in repr(found)
 
 
+@pytest.mark.slow
 def test_an_untrained_network_on_a_table_is_no_minimum_though_its_gradient_is_all_noise():
     tokens, answers = ModularTable(59, train_fraction=0.5).split("train")
     torch.manual_seed(100)
@@ -206,6 +208,7 @@ def test_one_module_alone():
 
 
 @DOUBTS
+@pytest.mark.slow
 def test_one_head_alone():
     model = transformer(depth=1, bias=False)
     attention = model.blocks[0].attention

@@ -151,7 +151,7 @@ def test_a_grokked_s5_run_is_sparse_and_a_shuffled_control_is_not():
     options += ["--model.transformer.width=128", "--fisher=null", "--drift=null"]
     options += ["--trainer.val_check_interval=500", "--trainer.log_every_n_steps=100"]
     options += ["--model.optimizer.weight_decay=0.5"]  # at 2, round-off decides whether it stalls
-    found = fit("clock", *options, "--spectrum.per_decade=1", steps=1500)
+    found = fit("clock-long", *options, "--spectrum.per_decade=1", steps=1500)
     assert found["val/accuracy"] > 0.95
     assert found["spectrum/gini_group"] > 0.3
     assert found["spectrum/restricted_loss"] < 0.5 < 3 < found["spectrum/excluded_loss"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from marks import quick_only
 from runs import files, finish, fit, refusal, small, start, summary, weights
 from safetensors.torch import save_file
 
@@ -27,7 +28,7 @@ KEEP = [
 
 
 def parent(*options, run_dir="parent", steps=10):
-    return fit("clock", *PLAIN, *options, run_dir=run_dir, steps=steps)
+    return fit("clock-long", *PLAIN, *options, run_dir=run_dir, steps=steps)
 
 
 def branching(step, *options, source="parent", run_dir="branch"):
@@ -43,7 +44,7 @@ def optimizer_state(run_dir):
     return torch.load(Path(run_dir, "checkpoints/last.ckpt"))["optimizer_states"][0]
 
 
-@pytest.mark.parametrize("step", [0, 1, 3, 9, 10])
+@pytest.mark.parametrize("step", quick_only([0, 3, 10], [0, 1, 3, 9, 10]))
 def test_with_nothing_changed_it_is_its_parent(step):
     parent("--seed_everything=5")
     before = files("parent")
@@ -75,7 +76,7 @@ def test_with_nothing_changed_it_is_its_parent(step):
     ],
     ids=["plateau", "kept", "average", "accumulated", "scrambled", "finder"],
 )
-@pytest.mark.parametrize("step", [pytest.param(0, marks=pytest.mark.slow), 6])
+@pytest.mark.parametrize("step", quick_only([6], [0, 6]))
 def test_it_is_its_parent_under_options_that_have_a_state(options, step):
     parent(*options)
     main(branching(step))
@@ -84,7 +85,8 @@ def test_it_is_its_parent_under_options_that_have_a_state(options, step):
     torch.testing.assert_close(weights("idle"), weights("parent"), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("step", [pytest.param(0, marks=pytest.mark.slow), 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [0, 4])
 def test_on_two_ranks_it_is_its_parent(step):
     ranks = ["--trainer.devices=2", "--trainer.strategy=ddp", "--model.optimizer=DDCMuon"]
     finish(start(*small("clock", *PLAIN, *ranks, "--run_dir=parent", steps=8)))
@@ -283,6 +285,7 @@ def test_weights_from_a_run_a_snapshot_or_a_file_start_at_step_0():
         torch.testing.assert_close(begun, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_sweep_branches_each_seed_and_its_report_draws_the_parents(monkeypatch):
     for seed in (3, 4):
         parent(f"--seed_everything={seed}", run_dir=f"base/seed={seed}")
@@ -312,6 +315,7 @@ def test_a_sweep_branches_each_seed_and_its_report_draws_the_parents(monkeypatch
         shutil.rmtree("base", ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_a_sweep_without_seeds_keeps_the_parents():
     parent("--seed_everything=7")
     Path("sweep.yaml").write_text("grid: {branch_step: [2, 20]}")

@@ -69,6 +69,7 @@ def test_twins_are_one_function_and_one_point():
     assert found["aligned"]["barrier"] < 1e-5 < 1e-2 < found["unaligned"]["barrier"]
 
 
+@pytest.mark.slow
 def test_snapshots_by_file_or_by_step():
     fit("clock", *PLAIN)
     by_file = compare("run/snapshots/step-0000000.pt", "run/checkpoints/last.ckpt")

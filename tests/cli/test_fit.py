@@ -6,15 +6,16 @@ import os
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
+from marks import quick_only
 from runs import (
     CONFIGS,
-    LARGE,
     assert_same_training,
     finish,
     fit,
@@ -66,12 +67,11 @@ BY_FAMILY = {
     "clock-power": ("spectrum/gini_multiplicative", "spectrum"),
     "jepa-supervised": ("val/zero_shot_accuracy", ""),
 }
+QUICK = ("clock", "hf-lm", "jepa-mlp", "lm-quick", "ordinal", "pfe", "synthetic-relu", "vit-quick")
 OFF = ["--fisher=null", "--drift=null", "--spectrum=null"]
 
 
-@pytest.mark.parametrize(
-    "config", [pytest.param(c, marks=[pytest.mark.slow] * (c in LARGE)) for c in CONFIGS]
-)
+@pytest.mark.parametrize("config", quick_only(QUICK, CONFIGS))
 @pytest.mark.figures
 def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     # On `lm`, the layers' eigenvalues take minutes; the test on two ranks has them at less width.
@@ -118,10 +118,18 @@ def test_every_shipped_config_fills_its_folder(config, capsys, recwarn):
     )
 
 
+LEARNERS = {
+    "clock": "DDCAdam",
+    "ordinal": "DDCShampoo",
+    "pfe": "DDCMuon",
+    "jepa-mlp": "torch.optim.AdamW",
+    "lm-quick": "DDCKronMuon",
+}
+
+
 @pytest.mark.parametrize(
-    "optimizer", ["DDCAdam", "DDCMuon", "DDCShampoo", "DDCKronMuon", "torch.optim.AdamW"]
+    ("config", "optimizer"), quick_only(LEARNERS.items(), product(LEARNERS, LEARNERS.values()))
 )
-@pytest.mark.parametrize("config", ["clock", "ordinal", "pfe", "jepa-mlp", "lm-quick"])
 def test_every_family_learns_with_every_optimizer(config, optimizer, capsys):
     options = [f"--model.optimizer={optimizer}", "--model.schedule=null", "--fisher=null"]
     rate = 0.03 if optimizer == "DDCKronMuon" else 0.003
@@ -137,6 +145,11 @@ def test_every_family_learns_with_every_optimizer(config, optimizer, capsys):
     assert sum(trained) < 0.99 * sum(idle)
 
 
+@pytest.mark.parametrize("config", CONFIGS)
+def test_every_shipped_config_has_real_options(config):
+    assert Parser("fit", small(config)[1:]).config["trainer.max_steps"] == 6
+
+
 def test_a_healthy_run_prints_no_warnings_and_picks_its_own_folder():
     out, errors = finish(start(*small("clock")))
     assert errors == ""
@@ -149,7 +162,7 @@ def test_a_small_table_groks():
     options = ["--data.modulus=41", "--data.train_fraction=0.8", "--data.batch_size=256"]
     options += ["--model.optimizer.weight_decay=1"]
     options += ["--model.transformer.width=64", "--trainer.val_check_interval=50", "--fisher=null"]
-    found = fit("clock", *options, "--trainer.log_every_n_steps=50", steps=600)
+    found = fit("clock-long", *options, "--trainer.log_every_n_steps=50", steps=600)
     accuracy = load_run("run").curves["val/accuracy"]
     for tag, level in (("grok/step", 0.99), ("grok/step_95", 0.95)):
         assert found[tag] == min(step for step, value in accuracy.items() if value >= level)
@@ -164,7 +177,7 @@ def test_an_overlay_keeps_the_callbacks_and_drops_another_optimizers_arguments()
     )
     assert {"fisher/lambda_3", "gauge/rescale/drift"} <= fit("clock", "-c", "mine.yaml").keys()
     model = load_run("run").config["model"]["init_args"]
-    assert (model["loss_dtype"], model["optimizer"]["init_args"]["lr"]) == ("float64", 5e-3)
+    assert (model["loss_dtype"], model["optimizer"]["init_args"]["lr"]) == ("float64", 1e-2)
     assert "betas" not in model["optimizer"]["init_args"]
     assert torch.load("run/checkpoints/last.ckpt")["epoch"] <= 1  # of three passes over the data
 

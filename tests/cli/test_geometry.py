@@ -50,6 +50,7 @@ def test_every_family_has_a_reading_and_an_order(config):
     assert any(order for tag, order in found.items() if tag.startswith("fisher/scan_order/"))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_figures_history():
     options = [*LLC, "--fisher=null", "--model.schedule=null"]
     fit("clock", *options, steps=2)

@@ -350,7 +350,7 @@ def test_the_rate_finders_run_is_a_plain_run_at_the_rate_that_it_found(capsys):
     options = [*OFF, "--spectrum=null"]
     found = fit("clock", *options, callback("LearningRateFinder", num_training_steps=30))
     rate = torch.load("run/checkpoints/last.ckpt")["lr_schedulers"][0]["base_lrs"][0]
-    assert not math.isclose(rate, 5e-3)
+    assert not math.isclose(rate, 1e-2)
     assert found.pop("lr_finder/suggestion") == pytest.approx(rate)
     assert f"DDCAdam(lr={rate}" in capsys.readouterr().out
     plain = fit("clock", *options, f"--model.optimizer.lr={rate}", run_dir="plain")

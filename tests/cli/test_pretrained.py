@@ -45,6 +45,7 @@ def printed(capsys, *args):
         pytest.param("llama", 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_it_starts_as_the_named_model_and_its_export_needs_no_gaugelab(model_type, rank, recwarn):
     tiny_language_model("tiny-lm", model_type, torch.bfloat16)
     original = AutoModelForCausalLM.from_pretrained("tiny-lm", dtype=torch.float32)

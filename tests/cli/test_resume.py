@@ -74,9 +74,7 @@ def hardest(config, optimizer):
 def cases():
     quick = {
         ("clock", "DDCAdam"),
-        ("jepa-cnn", "DDCMuon"),
         ("ordinal", "DDCShampoo"),
-        ("vit-quick", "DDCAdam"),
     }
     for config in FAMILIES:
         for optimizer in OPTIMIZERS:
@@ -153,7 +151,7 @@ def test_curves_keep_every_point_and_follow_time_whatever_the_files_are_called()
 @pytest.mark.parametrize("where", ["--run_dir=run", "--ckpt_path=run/checkpoints/last.ckpt"])
 def test_a_changed_setting_is_refused_by_name(where):
     fit("clock")
-    with pytest.raises(SystemExit, match=r"model.optimizer.lr was 0.005, and is now 0.1"):
+    with pytest.raises(SystemExit, match=r"model.optimizer.lr was 0.01, and is now 0.1"):
         main(small("clock", where, "--model.optimizer.lr=0.1", steps=12))
 
 
@@ -257,6 +255,7 @@ def test_one_ranks_bad_loss_stops_both_and_one_device_can_take_over():
     assert fit("clock", *WITH_TROUBLE, steps=13)["step"] == 13
 
 
+@pytest.mark.slow
 def test_the_manuals_sbatch_script_is_requeued_and_goes_on():
     """Slurm's warning reaches every process of the job, the loader's workers too."""
     manual = (Path(__file__).parents[2] / "docs/hardware.md").read_text("utf-8")

@@ -113,6 +113,7 @@ def test_a_bad_refinement(text, cause):
         read_plan("sweep.yaml", [])
 
 
+@pytest.mark.slow
 def test_the_command_leaves_the_edge_of_its_grid_and_repeats_nothing(capsys):
     plan = "config: synthetic-relu\ngrid: {model.optimizer.lr: [0.001, 0.01]}\n"
     options = [*small("synthetic-relu")[3:], "--fisher=null", "--drift=null", "--snapshots=null"]

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from marks import quick_only
 from runs import files, finish, fit, refusal, small, start
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
@@ -72,7 +73,14 @@ def test_a_sweep_survives_a_failed_run_and_repeats_no_finished_one():
 
 
 @pytest.mark.parametrize("name", configs.descriptions(configs.SWEEPS))
-def test_shipped_sweeps_name_real_options(name):
+def test_a_shipped_sweeps_last_run_has_real_options(name):
+    job = read_plan(name, []).jobs[-1]
+    assert Parser("fit", job.args).config["seed_everything"] == int(job.labels["seed"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", configs.descriptions(configs.SWEEPS))
+def test_a_shipped_sweeps_variants_have_true_labels(name):
     jobs = read_plan(name, []).jobs
     check_labels(list({job.labels.get("variant"): job for job in jobs}.values()))
 
@@ -156,7 +164,7 @@ def spelled(rng, values):
     return layer
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", quick_only(range(3), range(10)))
 def test_every_run_of_a_random_sweep_has_the_settings_that_its_labels_say(seed):
     rng = random.Random(seed)
 
@@ -191,6 +199,7 @@ def test_every_run_of_a_random_sweep_has_the_settings_that_its_labels_say(seed):
         ("grid: {data.modulus: [5, 7]}", ["--data.modulus=7"], "data.modulus=5 is overlaid"),
         ("grid: {data.modulus: [5]}", ["--data.init_args.modulus", "7"], "is overlaid"),
         ("grid: {fisher.top_k: [1, 2]}", ["--fisher=null"], "is overlaid"),
+        ("grid: {fisher.top_k: [1], fisher: [null]}", [], "fisher.top_k=1 is overlaid"),
         ("grid: {model.optimizer.lr: [0.1, 1e-1, 0.2]}", [], "twice"),
         ("grid: {model.optimizer: [DDCAdam, gaugelab.optim.DDCAdam]}", [], "the same run"),
         ("variants: {a: {model.gauges: []}, b: {}}", ["--model.gauges=[]"], "the same run"),
@@ -209,6 +218,7 @@ def test_labels_that_would_be_false_are_refused_before_anything_is_written(text,
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_refused_rerun_changes_no_file():
     options = [*small("lm-quick", steps=3)[3:], "--fisher=null", "--drift=null"]
     command = ["sweep", "sweep.yaml", "--out=out", *options]
@@ -265,6 +275,7 @@ def test_seeds_that_draw_their_own_data_are_pooled(capsys):
     ("number", "code"),
     [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_signal_to_a_sweep_saves_and_stops_its_runs(number, code):
     Path("sweep.yaml").write_text("config: synthetic-relu\nseeds: [0, 1]")
     options = [*small("synthetic-relu", steps=10**6)[3:], "--fisher=null", "--jobs=1"]

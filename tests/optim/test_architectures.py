@@ -7,11 +7,14 @@ import pytest
 import torch
 import transformers as hf
 from architectures import ARCHITECTURES, KINDS, llama_like
+from marks import quick_only
 from torch import nn
 from twins import twin_gap
 
 from gaugelab.optim import DDCAdam, DDCKronMuon, DDCMuon, DDCShampoo, find_gauges
 from gaugelab.optim.isolation import Precision, call
+
+QUICK = ("timm ViT: fused QKV, GELU", "Llama: grouped queries", "torch mixed chain")
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -21,14 +24,8 @@ def test_the_gauges_found_are_the_architectures(name):
     assert tuple(found[kind] for kind in KINDS) == counts
 
 
-@pytest.mark.parametrize(
-    "base",
-    [
-        DDCAdam,
-        *(pytest.param(b, marks=pytest.mark.slow) for b in (DDCMuon, DDCShampoo, DDCKronMuon)),
-    ],
-)
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("base", quick_only([DDCAdam], [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon]))
+@pytest.mark.parametrize("name", quick_only(QUICK, ARCHITECTURES))
 def test_twins_agree(name, base):
     model, inputs = ARCHITECTURES[name][0]()
     model.double().eval()

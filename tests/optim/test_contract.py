@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import quick_only
 from torch import nn
 from twins import (
     TARGETS,
@@ -53,10 +54,10 @@ MODELS = {
 
 
 def cases():
-    """The matrix rules see Adam's options only in their vectors, so those cases can wait."""
+    """The matrix rules share the code of the options with Adam, so those cases can wait."""
     for base in BASES:
         for name, options in OPTIONS.items():
-            slow = base is not DDCAdam and bool({"rotation", "vertical"} & {*options})
+            slow = base is not DDCAdam and bool(options)
             marks = [pytest.mark.slow] * slow
             yield pytest.param((base, options), id=f"{base.__name__}-{name}", marks=marks)
 
@@ -76,15 +77,7 @@ def mode_drift(gauges, start):
     return max(value for kind, value in found.items() if "rotation" not in kind)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        "layer_norm",
-        "rope_swiglu",
-        pytest.param("squared_relu", marks=pytest.mark.slow),
-        pytest.param("no_norm", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("model", quick_only(["layer_norm"], MODELS))
 def test_twins_agree(build, model):
     assert twin_gap(transformer(**MODELS[model]), build) < 1e-9
 
@@ -258,7 +251,7 @@ ZEROED = {
 }
 
 
-@pytest.mark.parametrize("zeroed", ZEROED)
+@pytest.mark.parametrize("zeroed", quick_only(["projections"], ZEROED))
 def test_zero_initialised_blocks_learn_as_well_as_under_adamw(build, zeroed):
     """Against AdamW's own loss, with a rate for each base that gives steps of AdamW's size."""
     model = transformer(torch.float32, depth=1)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from marks import quick_only
 from torch import nn
 from twins import TOKENS, gauges_of, log_probabilities, loss_of, transformer, twin_gap
 
@@ -90,7 +91,7 @@ def test_random_chains(seed):
     assert gap < 1e-9
 
 
-@pytest.mark.parametrize("activation", ["relu", "squared_relu", "swiglu"])
+@pytest.mark.parametrize("activation", quick_only(["relu"], ["relu", "squared_relu", "swiglu"]))
 def test_deep_stacks_without_norms(activation):
     model = transformer(depth=48, norm="none", activation=activation)
     assert kinds(gauges_of(model)) == {"logit_shift": 1, "rescale": 48, "rotation": 96}

@@ -62,6 +62,7 @@ def costs_and_a_disagreement():
     return costs(True)
 
 
+@pytest.mark.slow
 def test_each_matrix_is_computed_once_and_sent_once_and_ranks_must_agree():
     alone = costs(False)[2]
     for calls, matrices, operations in on_ranks(2, costs_and_a_disagreement):

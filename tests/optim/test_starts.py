@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import quick_only
 from torch import nn
 from twins import (
     TARGETS,
@@ -63,7 +64,7 @@ def started(layers, scale, dtype):
     return model
 
 
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
+@pytest.mark.parametrize("base", quick_only([DDCAdam], [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon]))
 @pytest.mark.parametrize(("layers", "scale"), STARTS)
 def test_twins_agree(base, layers, scale):
     build = partial(base, lr=3e-3, weight_decay=0.1)
@@ -78,7 +79,9 @@ def test_twins_agree_along_the_scales_of_a_fresh_lora_pair():
     assert twin_gap(model, partial(DDCAdam, lr=3e-3), gauges=gauges) < 1e-9
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", quick_only([torch.float16], [torch.float32, torch.bfloat16, torch.float16]), ids=str
+)
 @pytest.mark.parametrize(("layers", "scale"), STARTS)
 def test_it_trains_as_well_as_under_adamw(layers, scale, dtype):
     def progress(model, optimizer):

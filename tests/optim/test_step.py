@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import timm
 import torch
+from marks import quick_only
 from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
 from twins import Operations, gauges_of, log_probabilities, loss_of, train, transformer
@@ -131,7 +132,7 @@ def test_an_ordinary_step_on_a_deep_vit_is_few_operations_and_reads_no_value():
 
 
 @pytest.mark.parametrize("rate", [float, torch.tensor])
-@pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
+@pytest.mark.parametrize("base", quick_only([DDCAdam], [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon]))
 def test_a_compiled_step_is_the_eager_one_and_is_traced_once(base, rate):
     def counting(graph, inputs):
         traced_at.append(count)
