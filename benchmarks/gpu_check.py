@@ -40,10 +40,11 @@ def grokking_steps() -> Iterator[Row]:
         return
     from grokking import full_batch
 
-    (_, peer), *ours = full_batch(312 if ON_GPU else 22).items()
-    for name, seconds in ours:
+    ours = full_batch(312 if ON_GPU else 22)
+    peer = min(ours.pop(name) for name in list(ours) if name.startswith("TransformerLens"))
+    for name, seconds in ours.items():
         result = f"{1 / seconds:,.0f} against {1 / peer:,.0f}: {peer / seconds:.1f}x"
-        yield f"Steps a second, {name}, against TransformerLens", result, "10x"
+        yield f"Steps a second, {name}, against TransformerLens at its best", result, "10x"
 
 
 def vit_step() -> Row:

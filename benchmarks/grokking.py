@@ -2,11 +2,14 @@
 
 import math
 import statistics
+import subprocess
+import sys
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, product
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +21,7 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 from gaugelab.datamodules import ModularTable
 from gaugelab.lightning_modules.networks import Transformer
 from gaugelab.optim import DDCAdam, WarmupDecay, find_gauges
+from gaugelab.optim.muon import has_bfloat16
 
 ADAMW = ["--model.optimizer=torch.optim.AdamW", "--model.optimizer.fused=true"]
 MUON = [f"--model.optimizer{x}" for x in ("=DDCMuon", ".lr=0.04", ".adjust_lr_fn=match_rms_adamw")]
@@ -29,8 +33,9 @@ warnings.filterwarnings("ignore", "HookedTransformer is deprecated")
 class Hooked(nn.Module):
     """TransformerLens with the shape and the weights of `ours`, and its biases frozen at zero."""
 
-    def __init__(self, ours: Transformer) -> None:
+    def __init__(self, ours: Transformer, bfloat16: bool = False) -> None:
         super().__init__()
+        self.bfloat16_autocast = bfloat16
         shape = {"n_layers": 1, "d_model": 128, "n_heads": 4, "d_head": 32, "d_mlp": 512}
         sizes = {"n_ctx": 3, "d_vocab": ours.vocab_size, "d_vocab_out": ours.head.out_features}
         plain = {"act_fn": "relu", "normalization_type": None, "device": DEVICE.type}
@@ -52,7 +57,8 @@ class Hooked(nn.Module):
             parameter.requires_grad_(name in weights)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.hooked(tokens)[:, -1]
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=self.bfloat16_autocast):
+            return self.hooked(tokens)[:, -1]
 
 
 def begin(seed: int, batch_size: int | None) -> tuple[Transformer, ModularTable]:
@@ -105,25 +111,26 @@ def command(steps: int, config: str, *options: str) -> tuple[float, float]:
 
 
 def full_batch(steps: int = 52) -> dict[str, float]:
-    def hooked() -> tuple[float, float]:
-        ours, data = begin(0, None)
-        model = Hooked(ours)
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, BETAS, weight_decay=1, fused=True)
-        return bare(steps, model, data, WarmupDecay(optimizer, 0, 0, total_steps=steps))
+    """In float32, and in bfloat16 too where the hardware has it. Each side is also compiled."""
 
-    contenders = {
-        "TransformerLens, AdamW": hooked,
-        "gaugelab fit, AdamW": partial(command, steps, "clock-paper", *ADAMW),
-        "gaugelab fit, DDCAdam": partial(
-            command, steps, "clock-paper", "--model.optimizer=DDCAdam"
-        ),
-        "gaugelab fit, AdamW, compiled": partial(
-            command, steps, "clock-paper", *ADAMW, "--model.compile=step"
-        ),
-        "gaugelab fit, DDCAdam, compiled": partial(
-            command, steps, "clock-paper", "--model.optimizer=DDCAdam", "--model.compile=step"
-        ),
-    }
+    def hooked(compiled: bool, bfloat16: bool) -> tuple[float, float]:
+        ours, data = begin(0, None)
+        model = Hooked(ours, bfloat16)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, BETAS, weight_decay=1, fused=True)
+        scheduler = WarmupDecay(optimizer, 0, 0, total_steps=steps)
+        return bare(steps, torch.compile(model) if compiled else model, data, scheduler)
+
+    contenders = {}
+    for bfloat16, compiled in product(sorted({False, has_bfloat16(DEVICE)}), (False, True)):
+        how = ", bfloat16" * bfloat16 + ", compiled" * compiled
+        options = ["--trainer.precision=bf16-mixed"] * bfloat16
+        options += ["--model.compile=step"] * compiled
+        ours = partial(command, steps, "clock-paper", *options)
+        contenders |= {
+            f"TransformerLens, AdamW{how}": partial(hooked, compiled, bfloat16),
+            f"gaugelab fit, AdamW{how}": partial(ours, *ADAMW),
+            f"gaugelab fit, DDCAdam{how}": partial(ours, "--model.optimizer=DDCAdam"),
+        }
     return compare_steps("A full-batch step, 3,763 pairs", steps, contenders, alike=2)
 
 
@@ -131,8 +138,8 @@ def overhead(steps: int = 200) -> None:
     def own_loop() -> tuple[float, float]:
         model, data = begin(0, 512)
         gauges = find_gauges(model, model.example_tokens(), logits=True)
-        optimizer = DDCAdam(model.parameters(), gauges, lr=5e-3, betas=BETAS, weight_decay=2)
-        return bare(steps, model, data, WarmupDecay(optimizer, 50, 0.5, total_steps=steps))
+        optimizer = DDCAdam(model.parameters(), gauges, lr=1e-2, betas=BETAS, weight_decay=1.5)
+        return bare(steps, model, data, WarmupDecay(optimizer, 20, 0.5, total_steps=steps))
 
     contenders = {"our bare loop": own_loop, "gaugelab fit": partial(command, steps, "clock")}
     compare_steps("A step of `clock`, without callbacks", steps, contenders, alike=2)
@@ -168,13 +175,27 @@ def time_to_grok(seeds: int = 10, limit: int = 600) -> None:
         "TransformerLens, AdamW": hooked,
         "gaugelab fit, AdamW": partial(ours, "AdamW", *ADAMW),
         "gaugelab fit, DDCAdam": partial(ours, "DDCAdam"),
+        "gaugelab fit, DDCMuon": partial(ours, "DDCMuon", *MUON),
         "gaugelab fit, Muon": partial(ours, "Muon", *MUON, "--model.gauges=[]"),
     }
     race(f"Time to 99% held out, median of {seeds} seeds", contenders, rounds=seeds)
     print("  median steps:", {name: statistics.median(x[1:]) for name, x in reached.items()})
 
 
+def whole_command() -> None:
+    """From the start of a new process to its last figure."""
+
+    def run(config: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            args = ["-m", "gaugelab.cli", "fit", "-c", config, f"--run_dir={folder}"]
+            subprocess.run([sys.executable, *args], check=True, stdout=subprocess.DEVNULL)
+
+    configs = {name: partial(run, name) for name in ("clock-long", "clock")}
+    race("`gaugelab fit`, in a process of its own", configs, rounds=0)
+
+
 if __name__ == "__main__":
     full_batch()
     overhead()
     time_to_grok()
+    whole_command()

@@ -24,6 +24,7 @@ from gaugelab.optim import (
     find_gauges,
     param_groups,
 )
+from gaugelab.optim.muon import has_bfloat16
 
 RATE = 1e-9  # every optimizer steps the same weights with the same gradient, which must stay true
 REFRESH = 10
@@ -63,14 +64,17 @@ def in_float32(make: Maker) -> Maker:
 
 
 def peers() -> dict[type, dict[str, Maker]]:
+    in_bfloat16 = {
+        "torch Muon, bfloat16": beside_adamw(torch.optim.Muon),
+        "timm Muon, bfloat16": beside_adamw(timm.optim.Muon, nesterov=True),
+    }
     found = {
         DDCAdam: {
             "torch AdamW": whole(torch.optim.AdamW),
             "torch AdamW, fused": whole(torch.optim.AdamW, fused=True),
         },
         DDCMuon: {
-            "torch Muon, bfloat16": beside_adamw(torch.optim.Muon),
-            "timm Muon, bfloat16": beside_adamw(timm.optim.Muon, nesterov=True),
+            **(in_bfloat16 if has_bfloat16(DEVICE) else {}),  # emulated, it takes 25 times as long
             "timm Muon, float32": in_float32(beside_adamw(timm.optim.Muon, nesterov=True)),
         },
         DDCShampoo: {},
