@@ -33,10 +33,9 @@ def coefficient_history(curves: Curves) -> Figure:
         values, errors = ([curves[tag][s] for s in steps] for tag in ("llc/reading", "llc/error"))
         style = {"color": colour, "markerfacecolor": fill, "markersize": 3.5, "linewidth": 0.8}
         axis.errorbar(steps, values, [2 * e for e in errors], fmt="o", label=label, **style)
-    axis.set(xlabel="step", ylabel=r"learning coefficient $\hat\lambda$", ylim=(0, None))
     least, most = (f"{f(curves['llc/localization'].values()):.3g}" for f in (min, max))
-    axis.set_title(rf"$\gamma$ = {least}" + f" to {most}" * (most != least), loc="right", size=7)
-
+    localization = rf"at $\gamma$ = {least}" + f" to {most}" * (most != least)
+    axis.set(xlabel="step", ylabel=f"learning coefficient\n{localization}", ylim=(0, None))
     first = min((step for step in readings if step), default=1)
     if max(readings) >= 30 * first:  # the steps are spread on a logarithmic schedule
         axis.set_xscale("symlog", linthresh=first, linscale=0.3)

@@ -41,5 +41,5 @@ def layer_profiles(layers: Mapping[str, Mapping[str, float]]) -> Figure:
         axis.tick_params("x", which="minor", labelbottom=False)
         axis.grid(axis="y", color=GREY, linewidth=0.3, linestyle=":")
     axes[0].set_yticks(rows, layers, size=6)
-    axes[0].invert_yaxis()
+    axes[0].set_ylim(len(layers) - 0.5, -0.5)
     return figure
