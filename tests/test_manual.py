@@ -57,6 +57,7 @@ def test_the_optimizers_in_three_kinds_of_loop():
     torch.testing.assert_close(list(hugging_face["llama"].parameters()), trained, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_task_a_model_a_gauge_and_a_callback_in_one_file(monkeypatch):
     page = "docs/extending.md"
     Path("my_task.py").write_text("\n".join(blocks(page, "python")))

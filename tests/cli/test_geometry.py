@@ -14,6 +14,7 @@ WATCHED = [*LLC, "--fisher.orders=true", "--fisher.canonical=true"]
 UNWATCHED = ["--fisher=null", "--drift=null", "--spectrum=null"]
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_a_watched_run_has_the_same_bits_and_two_more_figures():
     found = fit("clock", *WATCHED, steps=3)

@@ -41,16 +41,16 @@ def ddp(ranks):
 
 @pytest.mark.parametrize(
     ("config", "ranks"),
-    [
-        pytest.param(config, ranks, marks=[] if (config, ranks) in QUICK else [pytest.mark.slow])
-        for config, ranks in [
+    quick_only(
+        QUICK,
+        [
             *((config, 2) for config in CONFIGS),
             ("clock", 3),  # 101 held-out pairs
             ("ordinal", 3),
             ("lm-quick", 3),
             ("vit-quick", 3),
-        ]
-    ],
+        ],
+    ),
 )
 def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
     options = ["--trainer.precision=64"]

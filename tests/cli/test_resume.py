@@ -11,11 +11,13 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Callback
+from marks import quick_only
 from runs import finish, fit, small, start, summary, weights
 
 from gaugelab.cli import load_run
@@ -71,18 +73,10 @@ def hardest(config, optimizer):
     return [f"--model.optimizer={optimizer}", *WITH_TROUBLE, *random * ("vit" in config)]
 
 
-def cases():
-    quick = {
-        ("clock", "DDCAdam"),
-        ("ordinal", "DDCShampoo"),
-    }
-    for config in FAMILIES:
-        for optimizer in OPTIMIZERS:
-            marks = [] if (config, optimizer) in quick else [pytest.mark.slow]
-            yield pytest.param(config, optimizer, marks=marks)
-
-
-@pytest.mark.parametrize(("config", "optimizer"), list(cases()))
+@pytest.mark.parametrize(
+    ("config", "optimizer"),
+    quick_only([("clock", "DDCAdam"), ("ordinal", "DDCShampoo")], product(FAMILIES, OPTIMIZERS)),
+)
 def test_a_signal_saves_and_the_same_command_resumes(config, optimizer):
     options = hardest(config, optimizer)
     fit(config, *options, run_dir="unbroken", steps=13)

@@ -44,6 +44,7 @@ def hyperparameter_table(folder):
     return table
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failed_run_and_repeats_no_finished_one():
     Path("sweep.yaml").write_text(
         "config: synthetic-relu\nseeds: [3]\ngrid: {model.width: [8, 0]}\n"

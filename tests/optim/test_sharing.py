@@ -35,9 +35,8 @@ def trained(shared):
     return found
 
 
-@pytest.mark.parametrize(
-    "ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 4))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ranks_equal_one_under_every_optimizer(ranks):
     first, *others = on_ranks(ranks, trained, True)
     assert all(other == first for other in others)
