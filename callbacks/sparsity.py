@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from . import figures
 from .errors import MeasurementError
+from .figures.clock import CORNER
 from .measures.cycles import Cycles, positions_among
 from .measures.representations import FiniteGroup, NotAGroup, check_order
 from .measures.spectral import (
@@ -26,7 +27,6 @@ from .protocols import Neurons, Table, chunks, data_of, require, whole_table
 from .scheduled import ScheduledCallback
 
 SHOWN_NEURONS = 4
-CORNER = 40  # tokens along each side of a neuron's map
 
 
 class SpectralSparsity(ScheduledCallback):
@@ -158,7 +158,7 @@ class SpectralSparsity(ScheduledCallback):
         a, b = group.positions(tokens[:, :2].cpu()).T
         maps[:, a, b] = model.logits_and_neurons(tokens)[1][:, shown].float().cpu().T
         titles = [f"neuron {n}: $k$ = {self._best[n]}, {self._shares[n]:.0%}" for n in shown]
-        yield "neurons", figures.neuron_maps(maps, group, titles, label, CORNER)
+        yield "neurons", figures.neuron_maps(maps, group, titles, label)
 
     def _typical_neurons(self) -> list[int]:
         """For each of the commonest frequencies, the neuron with the median tuning."""

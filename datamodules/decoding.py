@@ -98,10 +98,8 @@ def _to_srgb(image: Image.Image) -> Image.Image:
 def _colour_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """From an embedded profile to sRGB. None if it is sRGB, or is one that a viewer ignores."""
     try:
-        source, target = (
-            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-            ImageCms.createProfile("sRGB"),
-        )
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        target = ImageCms.createProfile("sRGB")
         # Threads share the transform, so it must not remember its last pixel.
         transform = ImageCms.buildTransform(
             source, target, mode, "RGB", flags=ImageCms.Flags.NOCACHE

@@ -112,11 +112,8 @@ class MnistArithmetic(TensorDataModule):
 def _affine(images: Tensor, amounts: Tensor) -> Tensor:
     """Turn, scale and shift each image by its own row of `amounts`."""
     angle, scale = amounts[:, 0] * torch.pi / 18, 1 + amounts[:, 1] / 10
-    cos, sin, shift = (
-        scale * angle.cos(),
-        scale * angle.sin(),
-        amounts[:, 2:] * 4 / images.shape[-1],
-    )
+    cos, sin = scale * angle.cos(), scale * angle.sin()
+    shift = amounts[:, 2:] * 4 / images.shape[-1]
     maps = torch.stack([cos, -sin, shift[:, 0], sin, cos, shift[:, 1]], 1).view(-1, 2, 3)
     grid = F.affine_grid(maps, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, align_corners=False)

@@ -57,12 +57,12 @@ class ModularTable(TensorDataModule):
             raise DataError(f"{type(operation).__name__}.answer must give one int64 for each pair.")
         tokens = torch.stack([a, b, torch.full_like(a, self.num_classes)], 1)
         answers = answers % self.num_classes
-        order = torch.randperm(len(a), generator=seeded(split_seed))
+        shuffle = torch.randperm(len(a), generator=seeded(split_seed))
         self._tests_on_held_out = test_fraction > 0
         end = len(a) - count_for_test(test_fraction, len(a) - cut)
         self.tensors = {
-            "train": (tokens[order[:cut]], answers[order[:cut]]),
-            "val": (tokens[order[cut:end]], answers[order[cut:end]]),
+            "train": (tokens[shuffle[:cut]], answers[shuffle[:cut]]),
+            "val": (tokens[shuffle[cut:end]], answers[shuffle[cut:end]]),
         }
         if test_fraction:
-            self.tensors["test"] = tokens[order[end:]], answers[order[end:]]
+            self.tensors["test"] = tokens[shuffle[end:]], answers[shuffle[end:]]

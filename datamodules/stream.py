@@ -271,12 +271,13 @@ class StreamDataModule(LightningDataModule, ABC):
             return torch.arange(total, device=self.device)
         return send(torch.randperm(total, generator=seeded(self.order_seed, epoch)), self.device)
 
-    def _eval_batches(self, split: Split) -> "Sized":
+    def _eval_batches(self, split: Split) -> "SizedBatches":
         total = self._size_or_refuse(split)
         mine = torch.arange(total, device=self.device)[self._share(total, f"the {split} split")]
         # Every rank takes the same number of batches, in case the model synchronises buffers.
         chunks = mine.tensor_split(-(-(total // self._ranks[1]) // self.eval_batch_size))
-        return Sized(lambda: self.load(self.batch, [(split, c) for c in chunks]), len(chunks))
+        requests = [(split, chunk) for chunk in chunks]
+        return SizedBatches(lambda: self.load(self.batch, requests), len(requests))
 
     @property
     def _ranks(self) -> tuple[int, int]:
@@ -299,7 +300,7 @@ class Batches:
         return self._start()
 
 
-class Sized(Batches):
+class SizedBatches(Batches):
     def __init__(self, start: Callable[[], Iterator[Batch]], length: int) -> None:
         super().__init__(start)
         self._length = length

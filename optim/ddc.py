@@ -14,7 +14,7 @@ from .errors import GaugeError
 from .gauges import Gauge
 from .layout import check_compatible
 from .migration import adopt, adopt_group
-from .plan import Construction, Group, Options, Plan, ScaleStep, Vertical
+from .plan import Construction, Options, ParamGroup, Plan, ScaleStep, Vertical
 from .ranks import check_ranks_agree
 from .rule import Rule, Settings
 from .sharing import sharing
@@ -75,7 +75,7 @@ class DDC(Optimizer):
         super().__init__(params, defaults)
         self.gauges = gauges
 
-    def rule_for(self, group: Group) -> Rule:
+    def rule_for(self, group: ParamGroup) -> Rule:
         if not hasattr(self, "rule"):
             raise GaugeError(f"{type(self).__name__} needs a `Rule` as its attribute `rule`.")
         return self.rule

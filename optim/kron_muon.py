@@ -19,7 +19,7 @@ from .matrix import (
     identities,
     sides,
 )
-from .muon import Precision, check_newton_schulz, choose_dtype_, newton_schulz
+from .muon import NsPrecision, check_newton_schulz, choose_dtype_, newton_schulz
 from .rule import Pool, Rule, Settings, State, adam_direction
 from .sharing import Pending, shared, then
 
@@ -205,7 +205,7 @@ class DDCKronMuon(MatrixDDC):
         max_dim: int = 2048,
         max_aspect: float = 2.0,
         ns_steps: int = 5,
-        ns_precision: Precision = "auto",
+        ns_precision: NsPrecision = "auto",
         adam_lr_factor: float = 1.0,
         betas: tuple[float, float] = (0.8, 0.95),
         eps: float = 1e-8,

@@ -17,7 +17,7 @@ from .sharing import Pending, shared
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients, as in torch.optim.Muon
 GRAM_STEPS = 3  # more in a row would let round-off in G grow out of bounds under TF32
 
-Precision = Literal["auto", "float32"]
+NsPrecision = Literal["auto", "float32"]
 
 
 def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -49,9 +49,9 @@ def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype | None = None
     return x.to(matrices.dtype)
 
 
-def check_newton_schulz(ns_steps: int, ns_precision: Precision) -> None:
+def check_newton_schulz(ns_steps: int, ns_precision: NsPrecision) -> None:
     check_range("ns_steps", ns_steps, 1)
-    check_choice("ns_precision", ns_precision, get_args(Precision))
+    check_choice("ns_precision", ns_precision, get_args(NsPrecision))
 
 
 @cache
@@ -118,7 +118,7 @@ class DDCMuon(MatrixDDC):
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_steps: int = 5,
-        ns_precision: Precision = "auto",
+        ns_precision: NsPrecision = "auto",
         adjust_lr_fn: LrAdjustment = "original",
         adam_lr_factor: float = 1.0,
         betas: tuple[float, float] = (0.9, 0.999),

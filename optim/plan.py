@@ -21,7 +21,7 @@ from .sharing import arrived
 from .state import OptimizerState, StackState, recut_
 from .step import Stepper
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 Construction = Literal["body_frame", "body_frame_topk", "head_scalar", "head_matrix"]
 ScaleStep = Literal["fold", "log_norm"]
 Vertical = Literal["frozen", "sgd", "adam"]
@@ -48,9 +48,9 @@ class Plan:
 
     def __init__(
         self,
-        groups: Mapping[Tensor, Group],
+        groups: Mapping[Tensor, ParamGroup],
         gauges: Sequence[Gauge],
-        rule_for: Callable[[Group], Rule],
+        rule_for: Callable[[ParamGroup], Rule],
         state: OptimizerState,
         options: Options,
     ) -> None:
@@ -63,10 +63,8 @@ class Plan:
 
         def clock_of(piece: Block) -> Clock:
             if (key := clock_key(piece)) not in self._clocks:
-                group, count = (
-                    groups[piece.parameter],
-                    state.get(piece.parameter, {}).get("step", 0),
-                )
+                group = groups[piece.parameter]
+                count = state.get(piece.parameter, {}).get("step", 0)
                 self._clocks[key] = Clock(group, rule_for(group), piece, count)
             return self._clocks[key]
 

@@ -10,6 +10,8 @@ from ..measures.cycles import Cycles
 from ..measures.spectral import Group, gini, key_frequencies
 from .style import BLUE, GREY, ORANGE, panels, styled
 
+CORNER = 40  # tokens along each side of a neuron's map
+
 
 @styled
 def spectra(
@@ -51,7 +53,7 @@ def spectra(
 
 @styled
 def neuron_maps(
-    maps: Tensor, group: Cycles, titles: Sequence[str], label: str = "log ", corner: int = 40
+    maps: Tensor, group: Cycles, titles: Sequence[str], label: str = "log ", corner: int = CORNER
 ) -> Figure:
     """A `corner` of activations [neurons, a, b] in the group's order, below numerical order."""
     numerical = group.tokens.flatten().argsort()

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-SMALLEST_PASS = (
-    10**8
-)  # multiply-adds; below this, watching every operation costs more than it saves
+# In multiply-adds. Below these, watching every operation costs more than it saves.
+SMALLEST_PASS = 10**8
 SMALLEST_PRODUCT = 10**7
 
 

@@ -15,11 +15,8 @@ from torch import Tensor
 from .layers import LayerSpectra, live
 from .probe import Likelihood
 
-OBSERVABLES = (
-    "fisher_min",
-    "fisher_det",
-    "activation_min",
-)  # each is quadratic in t, as the Fisher is
+# Each is quadratic in t, as the Fisher is.
+OBSERVABLES = ("fisher_min", "fisher_det", "activation_min")
 MIN_POINTS = 5
 MIN_RANGE = 2.0  # t must fall by this factor within the fit
 MIN_R2 = 0.95

@@ -187,9 +187,7 @@ class Parser(LightningCLI):
                 raise RunError(f"{name} must be positive, not {value}.")
         for callback in listed(config["trainer.callbacks"]):
             for name, value in callback.items():
-                if isinstance(
-                    value, LightningEnum
-                ):  # a default, as in Timer, that cannot be dumped
+                if isinstance(value, LightningEnum):  # as in Timer; it cannot be dumped
                     callback[name] = value.value
         if config["prefer_bf16"] and config["trainer.precision"] is None:
             on_gpu = config["trainer.accelerator"] != "cpu" and torch.cuda.is_available()

@@ -83,11 +83,8 @@ class LearnedEmbedding(nn.Module):
         super().__init__()
         if count > 10**6:
             raise ModelError(f"A learned table holds at most 1,000,000 integers, not {count:,}.")
-        self.table, self.rows, self.row_size = (
-            nn.Embedding(count + 1, rows * row_size),
-            rows,
-            row_size,
-        )
+        self.table = nn.Embedding(count + 1, rows * row_size)
+        self.rows, self.row_size = rows, row_size
 
     def forward(self, integers: Tensor) -> Tensor:
         known = integers.clamp_max(self.table.num_embeddings - 1)
@@ -126,9 +123,7 @@ class RowNetwork(nn.Module):
 
     def classify(self, rows: Tensor) -> Tensor:
         if self.gate_logits is not None:
-            gates = self.gates().view(
-                rows.shape[1], 1, -1, 1
-            )  # [rows, operand, period, cos or sin]
+            gates = self.gates().view(rows.shape[1], 1, -1, 1)  # [rows, operands, periods, 2]
             rows = rows * gates.expand(-1, 2, -1, 2).flatten(1)
         return self.classifier(self.encoder(rows).flatten(1))
 

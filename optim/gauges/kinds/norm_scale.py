@@ -89,12 +89,11 @@ class NormScale(Scale):
         state = super().start(weights)
         size = torch.full_like(state["frame"][:, :1], math.log(self.gain_size))
         rows = sum(weights[m.slot].shape[2 - m.axis] for m in self.consumers)
+        columns_per_row = (rows / self.dimension(weights)) ** 0.5  # the ratio of their norms
         return state | {
             "log_size": size,
             "log_floor": size * math.nan,  # the first `balance` decides it
-            "_columns_per_row": size.new_full(
-                (), (rows / self.dimension(weights)) ** 0.5
-            ),  # in norm
+            "_columns_per_row": size.new_full((), columns_per_row),
         }
 
     def outgoing(self, paths: Paths) -> Tensor:
