@@ -9,5 +9,6 @@ variants:
   additive: {model.predictor: additive}
   consistency: {model.predictor: additive, model.consistency_weight: 0.3}
 grid:
-  model.optimizer.lr: [7.0e-4, 2.0e-3, 6.0e-3]
+  model.optimizer.lr: [2.0e-3, 6.0e-3, 1.8e-2]
   model.optimizer.weight_decay: [0.0, 0.1]
+refine: {by: val/accuracy}

@@ -12,8 +12,8 @@ variants:
   mfr: {}
   mfr-learned: {model.angles: learned}
   mfr-random: {model.angles: random}
-  sfr: {model.predictor: sfr, model.optimizer.weight_decay: 0.1}
-  sfr-learned: {model.predictor: sfr, model.optimizer.weight_decay: 0.1, model.angles: learned}
-  supervised: {config: jepa-supervised, model.optimizer.weight_decay: 0.1}
-  additive: {model.predictor: additive}
-  consistency: {model.predictor: additive, model.consistency_weight: 0.3}
+  sfr: {model.predictor: sfr, model.optimizer.lr: 2.0e-3, model.optimizer.weight_decay: 0.1}
+  sfr-learned: {model.predictor: sfr, model.optimizer.lr: 2.0e-3, model.optimizer.weight_decay: 0.1, model.angles: learned}
+  supervised: {config: jepa-supervised}
+  additive: {model.predictor: additive, model.optimizer.lr: 2.0e-3}
+  consistency: {model.predictor: additive, model.optimizer.weight_decay: 0.1, model.consistency_weight: 0.3}
