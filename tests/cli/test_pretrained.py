@@ -41,8 +41,8 @@ def printed(capsys, *args):
     [
         ("gpt2", 2),
         ("llama", None),
-        pytest.param("gpt2", None, marks=pytest.mark.slow),
-        pytest.param("llama", 2, marks=pytest.mark.slow),
+        ("gpt2", None),
+        ("llama", 2),
     ],
 )
 @pytest.mark.slow

@@ -272,10 +272,7 @@ def test_seeds_that_draw_their_own_data_are_pooled(capsys):
     assert "all seeds: val/loss" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("number", "code"),
-    [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 @pytest.mark.slow
 def test_a_signal_to_a_sweep_saves_and_stops_its_runs(number, code):
     Path("sweep.yaml").write_text("config: synthetic-relu\nseeds: [0, 1]")
