@@ -88,6 +88,17 @@ def test_without_gauges_ddcadam_is_adamw(clip):
     assert_same(model, peer)
 
 
+def test_with_gains_of_the_gain_size_ddcadam_follows_adamw_until_the_next_refresh():
+    model = transformer(norm="rms", bias=False)
+    for gauge in gauges_of(model).only("norm_scale"):
+        gauge.blocks[0].parameter.data.fill_(1 / 4)
+    peer, settings = copy.deepcopy(model), {"lr": 1e-2, "weight_decay": 0.3}
+    gauges = gauges_of(model).only("norm_scale")
+    train(model, DDCAdam(model.parameters(), gauges, refresh_every=10, **settings), 10)
+    train(peer, torch.optim.AdamW(peer.parameters(), **settings), 10)
+    assert (log_probabilities(model) - log_probabilities(peer)).abs().max() < 1e-10
+
+
 @pytest.mark.parametrize("adjust_lr_fn", ["original", "match_rms_adamw"])
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_without_gauges_ddcmuon_is_torchs_muon_to_bfloat16(adjust_lr_fn, nesterov):
