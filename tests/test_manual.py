@@ -152,6 +152,7 @@ def test_the_fisher_example():
     assert len(examples("docs/measurements.md")["FisherSpectrum"]["spectrum"].eigenvalues) == 5
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_coefficient_the_orders_and_alignment():
     estimate = examples("docs/learning-coefficient.md")["The learning coefficient"]["estimate"]
     assert estimate.mean == pytest.approx(22, rel=0.05)

@@ -14,7 +14,7 @@ from twins import gauges_of, transformer
 from gaugelab.cli import load_run
 
 ORDINARY = 5  # the step after DDCKronMuon's early refreshes, and before the last
-QUICK = ("clock", "ordinal")
+QUICK = ("clock",)
 # An operation costs the simulator far more than the CPU.
 SMALLER = {
     "lm": ["--model.transformer.width=48", "--model.transformer.depth=2"],
@@ -108,6 +108,7 @@ def test_tf32_reaches_training_and_no_measurement(simulated):
     assert load_run("run").curves["tf32"] == {0: 0, 6: 0}
 
 
+@pytest.mark.slow
 def test_the_library_needs_no_float64(simulated):
     gauges, (before, after) = simulated(simulated_runs.train_without_float64)
     assert gauges == len(gauges_of(transformer()))

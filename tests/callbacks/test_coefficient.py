@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from linear_networks import exact_coefficient, network, random_shape, unbalance_
+from marks import quick_only
 from torch import nn
 from torch.distributions import Bernoulli
 from torch.utils.data import DataLoader, TensorDataset
@@ -46,7 +47,9 @@ def test_the_formula_gives_known_values(widths, rank, expected):
     assert exact_coefficient(widths, rank) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("widths", "rank"), [((5, 3, 5), 0), ((20, 15, 25, 20), 5)])
+@pytest.mark.parametrize(
+    ("widths", "rank"), quick_only([((5, 3, 5), 0)], [((5, 3, 5), 0), ((20, 15, 25, 20), 5)])
+)
 def test_a_deep_linear_network_reads_its_exact_value(widths, rank):
     found = gaussian(*network(widths, rank), steps=1000, chains=16)
     assert found.mean == pytest.approx(exact_coefficient(widths, rank), rel=0.1)
@@ -244,6 +247,7 @@ def test_a_model_that_cannot_be_batched_reads_the_same():
     assert found == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 @DOUBTS
 def test_a_hugging_face_model_counts_only_what_its_labels_do():
     shape = {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}

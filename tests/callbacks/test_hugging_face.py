@@ -5,6 +5,7 @@ import timm
 import torch
 import transformers
 from lightning.pytorch import LightningModule, Trainer
+from marks import quick_only
 from test_isolation import measurements
 from test_layers import QUIET
 from torch.utils.data import DataLoader
@@ -64,7 +65,9 @@ def top_eigenvalue(module, batch):
     return float(trainer.callback_metrics["fisher/lambda_max"])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", quick_only(["GPT2LMHeadModel", "T5ForConditionalGeneration"], MODELS)
+)
 def test_the_fisher_counts_the_positions_that_the_loss_counts(name):
     model, labels = build(name, **MODELS[name]), TOKENS.clone()
     labels[:, :2] = labels[0, 4:] = -100

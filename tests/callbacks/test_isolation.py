@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
+from marks import quick_only
 from test_fisher import dense_eigenvalues
 from test_layers import QUIET
 from torch import nn
@@ -201,7 +202,7 @@ def trained(model, steps):
     return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", quick_only(range(8), range(24)))
 def test_no_probe_changes_a_random_graph_or_its_training(seed):
     results = []
     for probed in (False, True):
@@ -221,7 +222,7 @@ class Direct(ScheduledCallback):
         return {"output": float(module(X).sum())}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", quick_only(range(2), range(6)))
 def test_no_callback_changes_the_training_of_a_random_graph(seed):
     results, fisher = [], FisherSpectrum(1, canonical=True, layers=True, every=2)
     for callbacks in ([], [fisher, GaugeDrift(every=1), Direct(every=1)]):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
+from marks import quick_only
 from test_fisher import dense_eigenvalues
 from torch import nn
 from torch.utils.data import DataLoader
@@ -207,7 +208,7 @@ class LinearNetwork(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05, weight_decay=0.05)
 
 
-@pytest.mark.parametrize("depth", [2, 3, 4])
+@pytest.mark.parametrize("depth", quick_only([3], [2, 3, 4]))
 def test_a_linear_network_reads_its_depth_from_a_real_trajectory(depth):
     trainer = Trainer(max_steps=900, callbacks=FisherSpectrum(1, layers=True, every=45), **QUIET)
     x = torch.randn(256, 4, dtype=torch.float64)
@@ -255,6 +256,7 @@ class Tagger(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
+@pytest.mark.slow
 def test_the_callback_skips_ignored_targets_and_holds_no_tensor_over_fifty_probes():
     x, y = torch.randn(6, 3, 5, dtype=torch.float64), torch.randint(4, (6, 3))
     y[:, 0] = -100

@@ -44,7 +44,7 @@ def optimizer_state(run_dir):
     return torch.load(Path(run_dir, "checkpoints/last.ckpt"))["optimizer_states"][0]
 
 
-@pytest.mark.parametrize("step", quick_only([0, 3, 10], [0, 1, 3, 9, 10]))
+@pytest.mark.parametrize("step", quick_only([3], [0, 1, 3, 9, 10]))
 def test_with_nothing_changed_it_is_its_parent(step):
     parent("--seed_everything=5")
     before = files("parent")
@@ -68,9 +68,12 @@ def test_with_nothing_changed_it_is_its_parent(step):
     "options",
     [
         PLATEAU,
-        [*PLATEAU, *KEEP],
+        pytest.param([*PLATEAU, *KEEP], marks=pytest.mark.slow),
         AVERAGE,
-        ["--trainer.accumulate_grad_batches=2", "--model.optimizer=DDCKronMuon"],
+        pytest.param(
+            ["--trainer.accumulate_grad_batches=2", "--model.optimizer=DDCKronMuon"],
+            marks=pytest.mark.slow,
+        ),
         ["--trainer.callbacks+=gaugelab.callbacks.Scramble", "--model.optimizer=torch.optim.AdamW"],
         ["--trainer.callbacks+=LearningRateFinder", "--trainer.callbacks.num_training_steps=14"],
     ],

@@ -260,7 +260,7 @@ def test_accumulated_batches_make_one_step_on_one_axis():
         assert found[tag] == pytest.approx(whole[tag])
 
 
-@pytest.mark.parametrize("config", ["clock", "jepa-mlp"])
+@pytest.mark.parametrize("config", quick_only(["clock"], ["clock", "jepa-mlp"]))
 def test_mixed_precision(config):
     assert_same_training(config, ["--trainer.precision=bf16-mixed"])
 
@@ -285,6 +285,7 @@ def test_load_run_gives_snapshots_splits_and_activations():
         load_run("run", step=3)
 
 
+@pytest.mark.slow
 def test_checkpoints_open_in_a_new_process_however_the_module_was_built():
     fit("clock", *OFF)
     optimizer, schedule = partial(DDCMuon, lr=0.02), partial(WarmupDecay, warmup_steps=2)
@@ -316,6 +317,7 @@ def test_an_operation_from_a_file_in_the_working_directory():
     assert "spectrum/tuned_fraction" not in found
 
 
+@pytest.mark.slow
 def test_a_table_without_a_basis_says_so_once_and_goes_on():
     _, errors = finish(start(*small("clock", "--data.operation=s5_conjugate", "--run_dir=run")))
     assert errors.count("no Fourier basis") == errors.count("no element is an identity") == 1

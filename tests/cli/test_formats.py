@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from marks import quick_only
 from runs import finish, fit, refusal, small, start, summary, weights
 
 from gaugelab.cli import load_run
@@ -22,6 +23,7 @@ from gaugelab.cli.main import main
 from gaugelab.optim import canonical_weights
 
 KEPT = Path(__file__).resolve().parents[1] / "checkpoints"
+QUICK = [*KEPT.glob("format-1/*.ckpt"), *KEPT.glob(f"format-{FORMAT}/clock.ckpt")]
 _THIN = [
     "--model.transformer.width=4",
     "--model.transformer.heads=1",
@@ -44,7 +46,9 @@ def test_the_current_format_has_a_checkpoint_of_each_family():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(KEPT.glob("*/*.ckpt")), ids=lambda p: f"{p.parent.name}-{p.stem}"
+    "path",
+    quick_only(QUICK, sorted(KEPT.glob("*/*.ckpt"))),
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 def test_a_kept_checkpoint(path):
     small(path.stem)  # writes the miniature data

@@ -156,6 +156,7 @@ def test_a_run_is_finished_only_once_its_last_checkpoint_is_on_disk(monkeypatch)
     assert fit("ordinal", *OFF, "--snapshots=null") == expected
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_the_event_writer_is_one_message():
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))

@@ -11,6 +11,7 @@ import lightning.pytorch.callbacks as shipped
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
+from marks import quick_only
 from runs import fit, refusal, small, summary, weights
 from test_resume import WITH_TROUBLE, assert_same_run
 
@@ -150,7 +151,20 @@ def test_every_trainer_argument_has_a_case():
     assert {*ARGUMENTS} == supported.ARGUMENTS_THAT_WORK
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
+QUICK_ARGUMENTS = [
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "enable_checkpointing",
+    "fast_dev_run",
+    "logger",
+    "max_epochs",
+    "max_time",
+    "plugins",
+    "precision",
+]
+
+
+@pytest.mark.parametrize("name", quick_only(QUICK_ARGUMENTS, ARGUMENTS))
 def test_an_argument_works(name, capsys):
     value, options, holds = ARGUMENTS[name]
     spy = "--trainer.callbacks+=test_lightning.Spy"
@@ -280,7 +294,13 @@ def test_every_callback_that_lightning_ships_has_a_case():
     assert {*CALLBACKS} == {kind.__name__ for kind in supported.CALLBACKS_THAT_WORK}
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize(
+    "name",
+    quick_only(
+        ["LearningRateFinder", "ModelCheckpoint", "ProgressBar", "Timer", "WeightAveraging"],
+        CALLBACKS,
+    ),
+)
 def test_a_callback_works_through_a_resume_and_an_evaluation(name, capsys, caplog):
     option, holds = CALLBACKS[name]
     caplog.set_level("INFO")

@@ -69,6 +69,7 @@ def test_it_starts_as_the_named_model_and_its_export_needs_no_gaugelab(model_typ
     assert all("lora_" in name for name in moved) == bool(rank)
 
 
+@pytest.mark.slow
 def test_it_trains_with_dropout_and_branches_and_resumes_exactly():
     tiny_language_model("tiny-lm", "gpt2")
     options = [*OFF, "--model.lora_rank=2", "--model.optimizer.lr=0.03", "--model.schedule=null"]
@@ -206,6 +207,7 @@ def test_a_timm_model_keeps_its_body_and_its_preprocessing_through_predict_and_e
     assert "no file or folder x" in refusal(["predict", "--run_dir=run", "--inputs", "x"])
 
 
+@pytest.mark.slow
 def test_a_timm_model_from_scratch_exports_with_its_options():
     fit("vit-quick", *OFF, steps=2)
     main(["export", "--run_dir=run", "--out=out"])

@@ -71,10 +71,8 @@ def test_ranks_that_share_uneven_batches_equal_one(config, ranks):
         assert {tag for tag in one if one[tag] is None} == {t for t in many if many[t] is None}
 
 
-@pytest.mark.parametrize(
-    ("ranks", "number"),
-    quick_only([(2, signal.SIGTERM)], [(1, signal.SIGINT), (2, signal.SIGTERM)]),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
 def test_a_signal_stops_all_ranks_at_one_saved_step(ranks, number):
     options = ["--fisher=null", "--spectrum=null", "--snapshots=null", "--run_dir=run"]
     options += ["--trainer.val_check_interval=1000", *ddp(ranks) * (ranks > 1)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from marks import quick_only
 from runs import fit, refusal, small, weights
 from twins import loss_of, transformer
 
@@ -44,7 +45,9 @@ def test_torchs_muon_and_an_adamw_beside_it_step_as_a_users_own_pair_would():
     torch.testing.assert_close(model.state_dict(), peer.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("optimizer", ["torch.optim.Muon", "pytorch_optimizer.KLSOAP"])
+@pytest.mark.parametrize(
+    "optimizer", quick_only(["torch.optim.Muon"], ["torch.optim.Muon", "pytorch_optimizer.KLSOAP"])
+)
 def test_a_rival_trains_every_weight_and_resumes_exactly(optimizer):
     options = [f"--model.optimizer={optimizer}", "--model.schedule=null", *OFF]
     fit("lm-quick", *options, run_dir="unbroken")
@@ -68,7 +71,10 @@ def test_an_optimizer_whose_defaults_are_placeholders():
     assert saved[0]["param_groups"][0]["nesterov"] is True
 
 
-@pytest.mark.parametrize("optimizer", ["torch.optim.AdamW", "torch.optim.Muon", "DDCKronMuon"])
+@pytest.mark.parametrize(
+    "optimizer",
+    quick_only(["DDCKronMuon"], ["torch.optim.AdamW", "torch.optim.Muon", "DDCKronMuon"]),
+)
 def test_the_embeddings_rate_has_a_factor_under_any_optimizer(optimizer):
     moves = []
     for factor in (1, 3):

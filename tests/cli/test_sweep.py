@@ -165,7 +165,7 @@ def spelled(rng, values):
     return layer
 
 
-@pytest.mark.parametrize("seed", quick_only(range(3), range(10)))
+@pytest.mark.parametrize("seed", quick_only([0], range(10)))
 def test_every_run_of_a_random_sweep_has_the_settings_that_its_labels_say(seed):
     rng = random.Random(seed)
 
@@ -263,6 +263,7 @@ def test_labels_are_read_from_the_runs_and_unlike_runs_are_not_pooled():
     assert first[1] != second[1]
 
 
+@pytest.mark.slow
 def test_seeds_that_draw_their_own_data_are_pooled(capsys):
     jobs = [Job({"seed": seed}, []) for seed in "01"]
     for job, seed in zip(jobs, "01", strict=True):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from architectures import ARCHITECTURES, FEATURES, conv_net, llama_like, mlp, vit
+from marks import quick_only
 from torch import nn
 from twins import TOKENS, train, transformer
 
@@ -153,7 +154,9 @@ def assert_aligned_back(reference, twin, inputs):
     assert distance(twin, before) == 0
 
 
-@pytest.mark.parametrize("name", SCRAMBLES)
+@pytest.mark.parametrize(
+    "name", quick_only(["ours: LayerNorm, biases", "timm ResNet", "Llama"], SCRAMBLES)
+)
 def test_a_shuffled_copy_moved_along_every_gauge_is_aligned_back(name):
     build, scramble = SCRAMBLES[name]
     model, inputs = build()

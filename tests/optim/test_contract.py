@@ -53,11 +53,11 @@ MODELS = {
 }
 
 
-def cases():
-    """The matrix rules share the code of the options with Adam, so those cases can wait."""
+def cases(quick_options_of=None):
+    """Every base with every option. The defaults are quick, and so are one base's options."""
     for base in BASES:
         for name, options in OPTIONS.items():
-            slow = base is not DDCAdam and bool(options)
+            slow = base is not quick_options_of and bool(options)
             marks = [pytest.mark.slow] * slow
             yield pytest.param((base, options), id=f"{base.__name__}-{name}", marks=marks)
 
@@ -66,6 +66,10 @@ def cases():
 def build(request):
     base, options = request.param
     return partial(base, lr=3e-3, weight_decay=0.1, **options)
+
+
+# The matrix rules share the code of the options with Adam.
+with_quick_options = pytest.mark.parametrize("build", list(cases(DDCAdam)), indirect=True)
 
 
 def fitted(build, model):
@@ -78,11 +82,12 @@ def mode_drift(gauges, start):
 
 
 @pytest.mark.parametrize("model", quick_only(["layer_norm"], MODELS))
+@with_quick_options
 def test_twins_agree(build, model):
     assert twin_gap(transformer(**MODELS[model]), build) < 1e-9
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", quick_only(["layer_norm"], MODELS))
 def test_twins_part_under_adamw_but_not_under_ddc_with_clipping(model):
     def adamw(groups, gauges):
         return torch.optim.AdamW(groups, lr=3e-3)
@@ -105,6 +110,7 @@ def test_twins_agree_from_an_orthogonal_start(build):
         assert gap > 1e-7
 
 
+@with_quick_options
 def test_modes_are_held(build):
     model = transformer()
     optimizer = fitted(build, model)
@@ -147,6 +153,7 @@ def test_groups_have_their_own_rates_and_follow_a_scheduler(build):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@with_quick_options
 def test_saved_state_continues_bit_for_bit(build, dtype):
     build = partial(build, tolerance=1.0)  # activations in bfloat16 are rough on so small a model
     unbroken = transformer(dtype)

@@ -32,7 +32,7 @@ def kinds(gauges):
     return Counter(gauge.kind for gauge in gauges)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", quick_only(range(4), range(16)))
 def test_random_transformers(seed):
     rng = random.Random(seed)
     heads, depth = rng.choice([1, 2, 3]), rng.choice([1, 2, 3])

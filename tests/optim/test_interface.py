@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import torch.distributed as dist
+from marks import quick_only
 from torch import nn
 from twins import Operations, gauges_of, loss_of, same_weights, train, transformer
 
@@ -147,7 +148,7 @@ def operations_of_a_step(base, number, **shape):
 
 
 @pytest.mark.parametrize("base", [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon])
-@pytest.mark.parametrize("positions", ["learned", "rope"])
+@pytest.mark.parametrize("positions", quick_only(["learned"], ["learned", "rope"]))
 def test_only_a_refresh_reads_from_the_device(base, positions):
     waits = {"_local_scalar_dense", "nonzero", "_linalg_eigh", "equal", "is_nonzero", "lift_fresh"}
     first_ordinary = base.rule.early_refreshes + 1

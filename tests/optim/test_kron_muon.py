@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from marks import quick_only
 from twins import Operations, gauges_of, loss_of, train, transformer, twin_gap
 
 from gaugelab.optim import DDCKronMuon, DDCMuon, GaugeError, param_groups
@@ -76,7 +77,7 @@ def test_hidden_weights_follow_the_dense_formula(shape, max_dim):
     assert all(len(value) <= max_dim for name, value in state.items() if "factor" in name)
 
 
-@pytest.mark.parametrize("positions", ["learned", "rope"])
+@pytest.mark.parametrize("positions", quick_only(["learned"], ["learned", "rope"]))
 @pytest.mark.parametrize("rotation", ["body_frame", "head_scalar"])
 def test_twins_agree_where_a_head_lies_along_a_diagonal_factor(positions, rotation):
     build = partial(DDCKronMuon, lr=3e-3, max_dim=0, rotation=rotation)

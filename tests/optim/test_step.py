@@ -131,7 +131,7 @@ def test_an_ordinary_step_on_a_deep_vit_is_few_operations_and_reads_no_value():
     assert not {"_local_scalar_dense", "nonzero", "equal", "_linalg_eigh"} & {*seen.names}
 
 
-@pytest.mark.parametrize("rate", [float, torch.tensor])
+@pytest.mark.parametrize("rate", quick_only([float], [float, torch.tensor]))
 @pytest.mark.parametrize("base", quick_only([DDCAdam], [DDCAdam, DDCMuon, DDCShampoo, DDCKronMuon]))
 def test_a_compiled_step_is_the_eager_one_and_is_traced_once(base, rate):
     def counting(graph, inputs):

@@ -85,6 +85,7 @@ def test_learned_angles_move(angles):
     assert ((first - torch.pi / 5).abs().max() < 0.05) == (angles == "learned")
 
 
+@pytest.mark.slow
 def test_real_mnist_unpacks_without_a_network_and_is_learned(real_data):
     shutil.copytree(real_data / "MNIST", "real/MNIST", copy_function=shutil.copyfile)
     for folder in ("real/MNIST", "real/MNIST/raw"):

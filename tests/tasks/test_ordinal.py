@@ -50,6 +50,7 @@ def test_the_geometry_of_a_planted_line():
     assert found["ordinal/distance_effect"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_neighbours_teach_the_whole_order():
     sparse = ["--trainer.val_check_interval=50", "--trainer.log_every_n_steps=50", "--fisher=null"]
     found = fit("ordinal", *sparse, steps=500)

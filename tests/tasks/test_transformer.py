@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 import torch
+from marks import quick_only
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -17,7 +18,7 @@ OPTIONS = list(
 )
 
 
-@pytest.mark.parametrize(("norm", "activation", "positions"), OPTIONS)
+@pytest.mark.parametrize(("norm", "activation", "positions"), quick_only(OPTIONS[::3], OPTIONS))
 def test_the_tuned_path_is_the_plain_function(norm, activation, positions):
     """Batches below the vocabulary, above it, and large enough for the table of scores."""
     for depth, read_out, batch, length in product([1, 2], ["last", "all"], [3, 12, 40], [1, 3]):
