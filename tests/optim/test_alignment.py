@@ -193,9 +193,7 @@ def test_a_turned_residual_stream_is_turned_back(norm):
 QUICK = ("Phi-3: fused QKV and gate", "GPT-2: transposed weights", "torch mixed chain")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in ARCHITECTURES]
-)
+@pytest.mark.parametrize("name", quick_only(QUICK, ARCHITECTURES))
 def test_two_models_come_nearer_and_keep_their_functions(name):
     (model, inputs), (reference, _) = ARCHITECTURES[name][0](), ARCHITECTURES[name][0]()
     model, reference = generic(model), generic(reference)
